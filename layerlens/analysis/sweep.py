@@ -1,0 +1,29 @@
+"""The outcome of an exit rule at every threshold, from one pass over its scores."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+THRESHOLDS = np.arange(101) / 100
+
+
+def totals_by_exit(scores: np.ndarray, thresholds: np.ndarray, flags: Sequence[np.ndarray]) -> np.ndarray:
+    """Count the samples that leave at each exit, then those of them for which each flag holds.
+
+    `scores` and the flags have shape (layers, samples), and `thresholds` ascends.
+    The result has shape (1 + flags, thresholds, layers).
+    """
+    layers, samples = scores.shape
+    edges = len(thresholds) + 1
+    changes = np.zeros((1 + len(flags), edges, layers))
+    # A sample has left under the first `passed` thresholds, so each exit takes it for one range of them.
+    passed = np.zeros(samples, np.intp)
+    for layer in range(layers):
+        if layer == layers - 1:
+            now = np.full(samples, len(thresholds))
+        else:
+            now = np.maximum(passed, np.searchsorted(thresholds, scores[layer], side="right"))
+        for change, weight in zip(changes, [None, *(flag[layer] for flag in flags)], strict=True):
+            change[:, layer] = np.bincount(passed, weight, edges) - np.bincount(now, weight, edges)
+        passed = now
+    return changes.cumsum(axis=1)[:, :-1]

@@ -1,0 +1,91 @@
+"""From encoded images to the tensors that a model expects."""
+
+import io
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from PIL import Image, ImageOps
+from timm.data import create_transform
+
+from layerlens.data.source import Record
+from layerlens.errors import LayerlensError
+from layerlens.limits import require_within_limit
+
+
+def decode(record: Record, sample_id: str) -> Image.Image:
+    """An upright RGB image, whatever the file's mode or name."""
+    try:
+        with Image.open(record if isinstance(record, Path) else io.BytesIO(bytes(record))) as image:
+            require_within_limit("pixels in an image", image.width * image.height)
+            image.load()
+            ImageOps.exif_transpose(image, in_place=True)
+    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
+        cause = (
+            "it is not an image"
+            if isinstance(error, Image.UnidentifiedImageError)
+            else str(error).rstrip(".")
+        )
+        where = record if isinstance(record, Path) else sample_id
+        raise LayerlensError(f"Cannot read the image {where}: {cause}. Replace or remove it.") from error
+    if image.mode.startswith("I"):
+        # Pillow clips 16-bit grey at 255 instead of scaling it.
+        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)).convert("RGB")
+    return image if image.mode == "RGB" else image.convert("RGB")
+
+
+@dataclass(frozen=True)
+class Preprocessing:
+    """A timm data configuration. With no `input_size`, images keep their size."""
+
+    input_size: tuple[int, int, int] | None = None
+    mean: tuple[float, ...] = (0.0, 0.0, 0.0)
+    std: tuple[float, ...] = (1.0, 1.0, 1.0)
+    interpolation: str = "bilinear"
+    crop_pct: float = 1.0
+    crop_mode: str = "center"
+
+    @classmethod
+    def from_config(cls, config: dict[str, Any]) -> "Preprocessing":
+        known = {key: config[key] for key in cls.__dataclass_fields__ if config.get(key) is not None}
+        values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in known.items()}
+        return cls(**values)
+
+    @cached_property
+    def _geometry(self) -> list[Any]:
+        if self.input_size is None:
+            return []
+        require_within_limit("pixels in an image", self.input_size[1] * self.input_size[2])
+        transform: Any = create_transform(
+            self.input_size,
+            interpolation=self.interpolation,
+            crop_pct=self.crop_pct,
+            crop_mode=self.crop_mode,
+            use_prefetcher=True,
+        )
+        return transform.transforms[:-1]
+
+    def pixels(self, image: Image.Image) -> np.ndarray:
+        """The resized and cropped image, as uint8 of shape (height, width, channels)."""
+        if self.input_size and self.input_size[0] == 1:
+            image = image.convert("L")
+        for step in self._geometry:
+            image = step(image)
+        return np.atleast_3d(np.asarray(image))
+
+    def normalise(self, pixels: torch.Tensor) -> torch.Tensor:
+        """A float32 batch, channels-last in memory, from pixels in 0..255 of shape (N, H, W, C)."""
+        count, height, width, channels = pixels.shape
+        # Whole rows of constants, because broadcasting along 3 channels defeats vectorisation.
+        mean, std = (
+            torch.tensor(values[:channels])
+            .expand(width, channels)
+            .flatten()
+            .to(pixels.device, non_blocking=True)
+            for values in (self.mean, self.std)
+        )
+        rows = pixels.reshape(count, height, -1).to(torch.float32, copy=True).div_(255).sub_(mean).div_(std)
+        return rows.view(pixels.shape).permute(0, 3, 1, 2)

@@ -1,0 +1,112 @@
+"""Finds the training and held-out sources that a DATA argument stands for."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+
+from layerlens.data.folders import files_below, open_folder, subfolders
+from layerlens.data.parquet import open_parquet
+from layerlens.data.source import Source
+from layerlens.errors import LayerlensError
+
+HELD_OUT_NAMES = ("test", "val", "validation", "valid")
+SPLIT_NAMES = ("train", *HELD_OUT_NAMES)
+
+Opener = Callable[[], Source]
+
+
+def open_data(
+    data: str | Path, test: str | Path | None = None, *, label: str | None = None, target: str | None = None
+) -> tuple[Source, Source | None]:
+    """The main source, and the held-out one if DATA has one or `test` names one."""
+    if label and target:
+        raise LayerlensError("Give --label for classes or --target for regression, not both.")
+    parts = _parts(_local(data), label, target)
+    if test is not None:
+        held_out = _parts(_local(test), label, target)
+        return parts.get("train", next(iter(parts.values())))(), _held_out(held_out)
+    if "train" in parts and len(parts) > 1:
+        return parts["train"](), _held_out(parts)
+    return _held_out(parts), None
+
+
+def _held_out(parts: dict[str, Opener]) -> Source:
+    """Benchmarks often publish `test` without labels, and then `val` is the held-out set."""
+    names = [name for name in HELD_OUT_NAMES if name in parts] or list(parts)
+    for name in names:
+        if (source := parts[name]()).labelled.any():
+            break
+    return source
+
+
+def _local(data: str | Path) -> Path:
+    if str(data).startswith("hf:/"):
+        return _download(str(data))
+    path = Path(data).expanduser()
+    if not path.exists():
+        raise LayerlensError(
+            f"There is no data at {path}. Give a folder, a Parquet file or hf://datasets/owner/name."
+        )
+    return path
+
+
+def _download(address: str) -> Path:
+    from huggingface_hub import snapshot_download
+
+    match = re.fullmatch(r"hf://?datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*?))?/?", address)
+    if not match:
+        raise LayerlensError(f"Expected hf://datasets/owner/name[@revision][/folder], but got {address}.")
+    repository, revision, inside = match.groups()
+    patterns = [inside, f"{inside}/*"] if inside else None
+    try:
+        folder = snapshot_download(
+            repository, repo_type="dataset", revision=revision, allow_patterns=patterns
+        )
+    except Exception as error:
+        raise LayerlensError(
+            f"Could not download {address} from the Hugging Face hub ({type(error).__name__}). "
+            "Check the name, your connection and your login, or give a local folder."
+        ) from error
+    return _local(Path(folder, inside or ""))
+
+
+def _parts(path: Path, label: str | None, target: str | None) -> dict[str, Opener]:
+    """The sources in `path` by split name, or the whole of it under the name ''."""
+
+    def tables(files: list[Path], root: Path) -> Opener:
+        return lambda: open_parquet(files, root, label, target)
+
+    def images(folder: Path, id_prefix: str) -> Opener:
+        return lambda: open_folder(folder, id_prefix)
+
+    if path.is_file():
+        return {"": tables([path], path.parent)}
+    if files := list(files_below(path, (".parquet", ".pq"))):
+        return {
+            name: tables([path / file for file in group], path) for name, group in _by_split(files).items()
+        }
+    if target:
+        raise LayerlensError(f"--target names a column, but {path} holds no Parquet files.")
+    folders = subfolders(path)
+    splits = {folder.name.lower(): folder for folder in folders if folder.name.lower() in SPLIT_NAMES}
+    # A lone `train` among other folders is a class of vehicle.
+    if len(splits) > 1 or (splits and len(folders) == 1):
+        return {name: images(folder, f"{folder.name}/") for name, folder in splits.items()}
+    return {"": images(path, "")}
+
+
+def _by_split(files: list[str]) -> dict[str, list[str]]:
+    groups: dict[str, list[str]] = {}
+    for file in files:
+        words = re.split(r"[^a-z]+", file.lower())
+        groups.setdefault(next((word for word in reversed(words) if word in SPLIT_NAMES), ""), []).append(
+            file
+        )
+    if len(groups) > 1:
+        groups.pop("", None)
+    for name, group in groups.items():
+        if name and len(folders := sorted({str(Path(file).parent) for file in group})) > 1:
+            raise LayerlensError(
+                f"Found {name} files in several folders: {', '.join(folders)}. Give one of them."
+            )
+    return groups

@@ -1,0 +1,78 @@
+"""A source: labelled samples that can be read in order, wherever they are kept."""
+
+import hashlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+
+from layerlens.analysis.inputs import UNLABELLED
+from layerlens.store.files import reading
+
+# An image file, an encoded image, or a row of numeric features.
+Record = Path | bytes | np.ndarray
+
+
+@dataclass
+class Source:
+    """`labels` index `classes`, with -1 for unlabelled. With `classes` None they are regression targets."""
+
+    name: str
+    kind: Literal["images", "features", "tensors"]
+    ids: np.ndarray
+    labels: np.ndarray
+    classes: tuple[str, ...] | None
+    read_rows: Callable[[np.ndarray], Iterator[Record]]
+    rows: np.ndarray
+    known_fingerprints: np.ndarray | None = None
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    @property
+    def labelled(self) -> np.ndarray:
+        return ~np.isnan(self.labels) if self.classes is None else self.labels != UNLABELLED
+
+    def subset(self, index: np.ndarray | slice) -> "Source":
+        """The samples that a mask, a slice or ascending positions pick."""
+        picked = replace(self, ids=self.ids[index], labels=self.labels[index], rows=self.rows[index])
+        return (
+            picked if self.known_fingerprints is None else picked.with_fingerprints(self.fingerprints[index])
+        )
+
+    def records(self) -> Iterator[Record]:
+        return self.read_rows(self.rows)
+
+    def with_fingerprints(self, fingerprints: np.ndarray) -> "Source":
+        return replace(self, known_fingerprints=fingerprints)
+
+    @property
+    def fingerprints(self) -> np.ndarray:
+        """An int64 per sample, from its file name or row number and its content, but not its folder."""
+        if self.known_fingerprints is None:
+            names = (name.rpartition("/")[2].rpartition("#")[2].encode() for name in self.ids)
+            self.known_fingerprints = np.fromiter(
+                map(fingerprint, names, map(_content, self.records())), np.int64
+            )
+        return self.known_fingerprints
+
+
+def _content(record: Record) -> bytes:
+    if not isinstance(record, Path):
+        return bytes(record)
+    with reading(record):
+        return record.read_bytes()
+
+
+def fingerprint(*parts: Any) -> int:
+    digest = hashlib.sha256()
+    for part in parts:
+        digest.update(part)
+    return int.from_bytes(digest.digest()[:8], signed=True)
+
+
+def class_order(names: set[str]) -> tuple[str, ...]:
+    """Names in text order, or in numeric order if all are numbers."""
+    return tuple(sorted(sorted(names), key=int) if all(map(str.isdecimal, names)) else sorted(names))

@@ -1,0 +1,116 @@
+"""RUN/features: pooled features by sample fingerprint, so that no sample passes through the backbone twice."""
+
+import uuid
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
+from time import monotonic
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerlens.errors import LayerlensError
+from layerlens.networks.devices import synchronise
+from layerlens.store.files import reading, replacing
+
+SHARD_BYTES = 64 << 20
+SHARD_SECONDS = 3.0
+
+
+class FeatureCache:
+    """Shards are NumPy record arrays: a fingerprint, then one field of `widths[i]` floats per column."""
+
+    def __init__(self, folder: Path, names: Sequence[str], widths: Sequence[int]) -> None:
+        self.folder, self.names, self.widths = folder, names, widths
+        columns = [(f"column{index}", np.float32, (width,)) for index, width in enumerate(widths)]
+        self.record = np.dtype([("fingerprint", np.int64), *columns])
+        self._index()
+
+    def _index(self) -> None:
+        self._shards = sorted(self.folder.glob("shard-*.npy"))
+        found = [self._open(shard)["fingerprint"].copy() for shard in self._shards]
+        self._starts = np.cumsum([0, *map(len, found)])
+        self._sorted, self._places = np.unique(
+            np.concatenate([np.empty(0, np.int64), *found]), return_index=True
+        )
+
+    def _open(self, shard: Path) -> np.ndarray:
+        with reading(shard):
+            return np.load(shard, mmap_mode="r", max_header_size=1 << 20)
+
+    def has(self, fingerprints: np.ndarray) -> np.ndarray:
+        return np.searchsorted(self._sorted, fingerprints, "right") > np.searchsorted(
+            self._sorted, fingerprints
+        )
+
+    def read(self, column: int, fingerprints: np.ndarray) -> Tensor:
+        places = self._places[np.searchsorted(self._sorted, fingerprints)]
+        shard_of = np.searchsorted(self._starts, places, side="right") - 1
+        features = np.empty((len(places), self.widths[column]), np.float32)
+        for shard in np.unique(shard_of):
+            here = np.flatnonzero(shard_of == shard)
+            features[here] = self._open(self._shards[shard])[f"column{column}"][
+                places[here] - self._starts[shard]
+            ]
+        return torch.from_numpy(features)
+
+    @contextmanager
+    def appending(self, device: torch.device) -> Iterator["ShardWriter"]:
+        """What has been added is kept even if the block fails."""
+        writer = ShardWriter(self, device)
+        try:
+            yield writer
+        finally:
+            writer.flush()
+            self._index()
+
+
+class ShardWriter:
+    """Collects rows in one buffer: small tensors kept between large activations would fragment the heap."""
+
+    def __init__(self, cache: FeatureCache, device: torch.device) -> None:
+        self.cache, self.device = cache, device
+        self.buffer = torch.empty(0, sum(cache.widths))
+        self.fingerprints: list[int] = []
+        self.ids: list[object] = []
+        self.flushed = monotonic()
+
+    def add(self, features: Tensor, fingerprints: np.ndarray, ids: np.ndarray) -> None:
+        if len(self.ids) + len(features) > len(self.buffer):
+            self.flush()
+            if len(features) > len(self.buffer):
+                batches = max(1, SHARD_BYTES // features.nbytes)
+                self.buffer = torch.empty(
+                    batches * len(features), features.shape[1], pin_memory=features.is_cuda
+                )
+        self.buffer[len(self.ids) : len(self.ids) + len(features)].copy_(
+            features, non_blocking=features.is_cuda
+        )
+        self.fingerprints += fingerprints.tolist()
+        self.ids += ids.tolist()
+        if monotonic() - self.flushed > SHARD_SECONDS:
+            self.flush()
+
+    def flush(self) -> None:
+        ids, fingerprints, self.ids, self.fingerprints = self.ids, self.fingerprints, [], []
+        self.flushed = monotonic()
+        if not ids:
+            return
+        synchronise(self.device)
+        rows, ends = self.buffer[: len(ids)].numpy(), np.cumsum(self.cache.widths)
+        if not rows.max() < np.inf:
+            sample, position = np.argwhere(~(rows < np.inf))[0]
+            layer = self.cache.names[np.searchsorted(ends, position, side="right")]
+            raise LayerlensError(
+                f"The model gave NaN or infinity for sample {ids[sample]} at layer {layer}. "
+                "Check that sample and the weights; in float16, try --precision bfloat16."
+            )
+        records = np.rec.fromarrays(
+            [fingerprints, *np.split(rows, ends[:-1], axis=1)], dtype=self.cache.record
+        )
+        with (
+            replacing(self.cache.folder / f"shard-{uuid.uuid4().hex}.npy") as temporary,
+            temporary.open("wb") as file,
+        ):
+            np.save(file, records)

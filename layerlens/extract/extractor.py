@@ -1,0 +1,73 @@
+"""A model made ready to turn batches into rows of pooled features."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import torch
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from layerlens.analysis.costs import Costs
+from layerlens.data.loaders import TokenMask
+from layerlens.networks.backbone import Backbone
+from layerlens.networks.entry import Inputs
+from layerlens.networks.tapped import TappedModel
+from layerlens.networks.timing import time_stages
+from layerlens.store.files import reading, replacing
+
+# The relative difference that another device or library version can explain, by precision.
+SAME_MODEL = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
+
+
+class Extractor:
+    """A row holds each tap's features, then the class and confidence from the model's own classifier."""
+
+    def __init__(self, tapped: TappedModel, dtype: torch.dtype, token_mask: TokenMask | None) -> None:
+        self.tapped, self.token_mask = tapped, token_mask
+        self.backbone = Backbone(tapped.entry, [*tapped.taps, tapped.end], tapped.example, dtype)
+        self.device = self.backbone.device
+        self.classifies = (
+            not tapped.has_exits and tapped.outputs[0].ndim == 2 and tapped.outputs[0].shape[1] > 1
+        )
+        self.names = [*tapped.names, "classifier"][: len(tapped.taps) + self.classifies]
+        self.widths = [*(layout.shape[0] for layout in tapped.layouts), 2][: len(self.names)]
+
+    def __call__(self, inputs: Inputs) -> Tensor:
+        keep = self.token_mask and self.token_mask(*inputs).bool()
+        layouts, columns = self.tapped.layouts, {}
+
+        def visit(index: int, tensor: Tensor) -> None:
+            if index < len(layouts):
+                columns[index] = layouts[index].pool(tensor, keep)
+            else:
+                confidence, prediction = tensor.float().softmax(dim=1).max(dim=1)
+                columns[index] = torch.column_stack([prediction, confidence])
+
+        self.backbone.run(inputs, visit, len(self.names))
+        return torch.cat([columns[index] for index in range(len(self.names))], dim=1)
+
+    def time(self, inputs: Inputs, heads: Sequence[nn.Module]) -> Costs | None:
+        keep = self.token_mask and self.token_mask(*inputs).bool()
+        exits = [
+            lambda tensor, layout=layout, head=head: head(layout.pool(tensor, keep))
+            for layout, head in zip(self.tapped.layouts, heads, strict=True)
+        ]
+        return time_stages(self.backbone, inputs, exits, self.tapped.reaches_end)
+
+    def filled(self, folder: Path) -> bool:
+        """Whether this model computes what the one that began `folder` did. Weights alone do not show that
+        its code is unchanged, so the first model leaves a few inputs and its answers to them."""
+        path, taps = folder / "check.safetensors", sum(self.widths[: len(self.tapped.taps)])
+        if not path.exists():
+            inputs = {f"input{at}": x.cpu().contiguous() for at, x in enumerate(self.tapped.example)}
+            with replacing(path) as temporary:
+                save_file(
+                    {"features": self(tuple(x.clone() for x in self.tapped.example)).cpu(), **inputs},
+                    temporary,
+                )
+            return True
+        with reading(path):
+            stored = load_file(path)
+        now = self(tuple(stored[f"input{at}"].to(self.device) for at in range(len(stored) - 1))).cpu()
+        now, then = (features[:, :taps].nan_to_num(0, 0, 0) for features in (now, stored["features"]))
+        return bool((now - then).norm() <= SAME_MODEL[self.backbone.dtype] * then.norm())

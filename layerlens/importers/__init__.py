@@ -1,0 +1,5 @@
+"""Other people's files, as traces."""
+
+from layerlens.importers.npz import read_npz
+
+__all__ = ["read_npz"]

@@ -1,0 +1,96 @@
+"""Heads: what turns a tap's features into logits, and their file in a run."""
+
+import json
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from safetensors.torch import load_file, save_file
+from torch import Tensor, nn
+
+from layerlens.store.files import reading, replacing, require_known_version
+
+KEY = "layerlens-heads"
+VERSION = 1
+
+
+class LinearHead(nn.Module):
+    """A linear layer on standardised features."""
+
+    mean: Tensor
+    scale: Tensor
+
+    def __init__(self, width: int, outputs: int) -> None:
+        super().__init__()
+        self.arguments = {"width": width, "outputs": outputs}
+        self.macs = width * outputs
+        self.register_buffer("mean", torch.zeros(width))
+        self.register_buffer("scale", torch.ones(width))
+        self.weight = nn.Parameter(torch.zeros(outputs, width), requires_grad=False)
+        self.bias = nn.Parameter(torch.zeros(outputs), requires_grad=False)
+
+    @classmethod
+    def of(cls, linear: Any) -> "LinearHead":
+        head = cls(linear.in_features, linear.out_features).to(linear.weight.device)
+        head.load_state_dict(linear.state_dict(), strict=False)
+        return head
+
+    def features(self, pooled: Tensor) -> Tensor:
+        """The input of the last linear layer."""
+        return (pooled - self.mean).div_(self.scale)
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        return nn.functional.linear(self.features(pooled), self.weight, self.bias)
+
+
+class BayesianHead(LinearHead):
+    """A regression head in float64. `whitener` R has R' R = Sigma, the posterior covariance of its weights."""
+
+    whitener: Tensor
+    noise: Tensor
+
+    def __init__(self, width: int) -> None:
+        super().__init__(width, 1)
+        self.arguments = {"width": width}
+        self.macs = width + (width + 1) ** 2
+        self.register_buffer("whitener", torch.zeros(width + 1, width + 1))
+        self.register_buffer("noise", torch.ones(()))
+        self.double()
+
+    def forward(self, pooled: Tensor) -> Tensor:
+        """The posterior mean and variance of the function, of shape (samples, 2)."""
+        variance = posterior_variance(self.features(pooled), self.whitener)
+        return torch.column_stack([super().forward(pooled), variance])
+
+
+def posterior_variance(features: Tensor, whitener: Tensor) -> Tensor:
+    """h' R' R h for each h = (features, 1)."""
+    return nn.functional.linear(features, whitener[:, :-1], whitener[:, -1]).square_().sum(dim=1)
+
+
+KINDS = {kind.__name__: kind for kind in (LinearHead, BayesianHead, nn.Identity)}
+
+
+def save_heads(heads: Sequence[nn.Module], path: Path, fitted_on: str) -> None:
+    """`fitted_on` is a hash of everything that the heads depend on."""
+    kinds = [{"kind": type(head).__name__, **getattr(head, "arguments", {})} for head in heads]
+    tensors = {name: tensor.cpu().contiguous() for name, tensor in nn.ModuleList(heads).state_dict().items()}
+    with replacing(path) as temporary:
+        save_file(
+            tensors,
+            temporary,
+            {KEY: json.dumps({"version": VERSION, "fitted_on": fitted_on, "heads": kinds})},
+        )
+
+
+def load_heads(path: Path) -> tuple[list[nn.Module], str]:
+    """The heads, and the hash that they were saved with."""
+    with reading(path):
+        with safe_open(path, "pt") as file:
+            described = json.loads(file.metadata()[KEY])
+        require_known_version(described["version"], VERSION, path)
+        heads = nn.ModuleList(KINDS[arguments.pop("kind")](**arguments) for arguments in described["heads"])
+        heads.load_state_dict(load_file(path))
+    return list(heads.eval()), described["fitted_on"]

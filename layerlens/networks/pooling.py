@@ -1,0 +1,75 @@
+"""Which axis of a tapped tensor is which, by the model's own description, and pooling over the rest."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+from layerlens.errors import LayerlensError
+from layerlens.networks.entry import Tap
+from layerlens.networks.survey import CHANNELS_FIRST, Survey
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`shape` is one sample's, channels first. `prefix` counts the leading tokens that are not patches."""
+
+    name: str
+    batch_axis: int
+    channel_axis: int
+    shape: tuple[int, ...]
+    prefix: int = 0
+    class_token: bool = False
+
+    def pool(self, tensor: Tensor, keep: Tensor | None = None) -> Tensor:
+        """A new float32 tensor (samples, channels). `keep` (samples, tokens) is False at padding."""
+        arranged = tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
+        if self.class_token:
+            arranged = arranged[..., 0]
+        if arranged.ndim == 2:
+            return arranged.to(torch.float32, copy=True)
+        if keep is None or arranged.ndim > 3:
+            return arranged[:, :, self.prefix :].mean(tuple(range(2, arranged.ndim)), dtype=torch.float32)
+        if (added := arranged.shape[2] - keep.shape[1]) < 0:
+            raise LayerlensError(
+                f"The tap {self.name!r} has {arranged.shape[2]} tokens, but the padding mask has {keep.shape[1]}. "
+                "Tap a module that keeps the sequence's length."
+            )
+        # Tokens that the model adds, such as a class token, come first and are never padding.
+        keep = nn.functional.pad(keep, (added, 0), value=True)[:, None]
+        return arranged.float().masked_fill(~keep, 0).sum(dim=2) / keep.sum(dim=2).clamp(min=1)
+
+
+def find_layout(tap: Tap, survey: Survey, larger: Survey) -> Layout:
+    """`larger` is a survey of another batch size, which tells the batch axis from the others."""
+    shape, other = survey.seen(tap).shape, larger.seen(tap).shape
+    growing = [axis for axis, sizes in enumerate(zip(shape, other, strict=False)) if sizes[0] != sizes[1]]
+    if shape == (survey.batch,) and tap.module.startswith("outputs."):
+        return Layout(tap.name, 0, 0, (1,))
+    if len(shape) < 2 or len(growing) != 1 or shape[growing[0]] != survey.batch:
+        raise LayerlensError(
+            f"The tap {tap.name!r} gives shape {shape} for {survey.batch} samples, "
+            "which is not one set of features per sample. Tap another module."
+        )
+    rest = [axis for axis in range(len(shape)) if axis != growing[0]]
+    channels = rest[0] if _channels_first(tap, survey, shape[rest[0]], shape[rest[-1]]) else rest[-1]
+    sample = (shape[channels], *(shape[axis] for axis in rest if axis != channels))
+    model = survey.entry.model
+    has_prefix = len(shape) == 3 and not tap.name.startswith("patch_embed")
+    prefix = getattr(model, "num_prefix_tokens", 0) if has_prefix else 0
+    class_token = prefix > 0 and getattr(model, "global_pool", None) == "token"
+    return Layout(tap.name, growing[0], channels, sample, prefix, class_token)
+
+
+def _channels_first(tap: Tap, survey: Survey, first: int, last: int) -> bool:
+    seen = survey.seen(tap)
+    writer = seen.writer
+    widths = ("out_channels", "num_features", "out_features", "embedding_dim", "hidden_size")
+    width = next((getattr(writer, name) for name in widths if hasattr(writer, name)), None)
+    if (first == width) != (last == width):
+        return first == width
+    if writer is survey.named[tap.module].module and not tap.before:
+        return isinstance(writer, CHANNELS_FIRST)
+    if len(seen.shape) == 3:
+        return isinstance(writer, nn.Conv1d | nn.BatchNorm1d)
+    return "NHWC" not in str(getattr(survey.entry.model, "output_fmt", ""))

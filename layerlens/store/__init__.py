@@ -1,0 +1,1 @@
+"""The run folder on disk: plain Parquet, a JSON manifest, atomic writes."""

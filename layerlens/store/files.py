@@ -1,0 +1,79 @@
+"""Whole-file reads and atomic writes, with errors that name the file."""
+
+import hashlib
+import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+from safetensors import SafetensorError
+
+from layerlens.errors import LayerlensError
+
+
+@contextmanager
+def reading(path: Path) -> Iterator[None]:
+    try:
+        yield
+    except LayerlensError:
+        raise
+    except FileNotFoundError as error:
+        raise LayerlensError(f"{path} is missing. Restore it, or make it again.") from error
+    except (OSError, ValueError, pa.ArrowException, SafetensorError) as error:
+        raise LayerlensError(f"Cannot read {path}, which is damaged or of another kind: {error}") from error
+
+
+@contextmanager
+def replacing(path: Path) -> Iterator[Path]:
+    """Yields a temporary path, which becomes `path` only if the block finishes."""
+    # pandas and pyarrow skip names that start with a dot, so a reader never meets half a part.
+    temporary = path.with_name(f".{path.name}.{os.getpid()}.tmp")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            yield temporary
+            temporary.replace(path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except (OSError, SafetensorError) as error:
+        raise LayerlensError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
+
+
+def write_json(content: Any, path: Path) -> None:
+    with replacing(path) as temporary:
+        temporary.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+
+
+def read_json(path: Path) -> Any:
+    with reading(path):
+        return json.loads(path.read_bytes())
+
+
+def write_parquet(table: pa.Table, path: Path) -> None:
+    repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
+    with replacing(path) as temporary:
+        pq.write_table(table, temporary, use_dictionary=repetitive, write_page_checksum=True)
+
+
+def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
+    with reading(path), pq.ParquetFile(path, page_checksum_verification=True) as parquet:
+        return parquet.read(columns)
+
+
+def digest(*parts: Any) -> str:
+    """A short hash of JSON values and contiguous arrays."""
+    total = hashlib.sha256()
+    for part in parts:
+        total.update(part if hasattr(part, "dtype") else json.dumps(part, sort_keys=True).encode())
+    return total.hexdigest()[:16]
+
+
+def require_known_version(found: int, known: int, path: Path) -> None:
+    if found > known:
+        raise LayerlensError(
+            f"{path} has format version {found}, but this layerlens reads up to {known}. Upgrade layerlens."
+        )

@@ -1,0 +1,108 @@
+"""RUN/logits: raw float32 logits. A row group holds every layer of a few samples of one split."""
+
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass
+from functools import partial
+from itertools import groupby
+from pathlib import Path
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from layerlens.analysis.parallel import spans
+from layerlens.errors import LayerlensError
+from layerlens.store.files import reading, replacing
+
+BLOCK_VALUES = 1 << 21
+BLOCK_SAMPLES = 2048
+BLOCKS_PER_PART = 64
+SPLITS = ("cal", "test")
+
+LOGITS = pa.field("logits", pa.list_(pa.field("element", pa.float32(), nullable=False)), nullable=False)
+
+
+@dataclass(frozen=True)
+class Block:
+    """`read` gives the float32 logits, (layers, samples, classes), of the samples at the trace's `rows`."""
+
+    split: str
+    rows: np.ndarray
+    read: Callable[[], np.ndarray]
+
+
+def blocks_over(
+    split: np.ndarray, values_per_sample: int, read: Callable[[np.ndarray], np.ndarray]
+) -> tuple[Block, ...]:
+    """Blocks of bounded size, given a function from row numbers to their logits."""
+    step = min(BLOCK_VALUES // values_per_sample, BLOCK_SAMPLES)
+    by_split = {name: np.flatnonzero(split == name) for name in SPLITS}
+    return tuple(
+        Block(name, rows[span], partial(read, rows[span]))
+        for name, rows in by_split.items()
+        for span in spans(len(rows), step)
+    )
+
+
+def write_logits(run: Path, ids: pa.Array, blocks: Iterable[tuple[Block, np.ndarray]]) -> list[str]:
+    schema = pa.schema([("sample_id", ids.type), ("layer", pa.int32()), LOGITS])
+    plain = {"compression": "none", "use_dictionary": False, "write_statistics": ["sample_id", "layer"]}
+    parts = []
+    for split, of_split in groupby(blocks, key=lambda item: item[0].split):
+        for number, of_part in groupby(enumerate(of_split), key=lambda item: item[0] // BLOCKS_PER_PART):
+            parts.append(f"logits/{split}-{number:05}.parquet")
+            with (
+                replacing(run / parts[-1]) as temporary,
+                pq.ParquetWriter(temporary, schema, write_page_checksum=True, **plain) as writer,
+            ):
+                for _, (block, logits) in of_part:
+                    group = _row_group(ids.take(block.rows), logits, schema)
+                    writer.write_table(group, row_group_size=len(group))
+    return parts
+
+
+def _row_group(ids: pa.Array, logits: np.ndarray, schema: pa.Schema) -> pa.Table:
+    layers, samples, classes = logits.shape
+    offsets = np.arange(layers * samples + 1, dtype=np.int32) * classes
+    columns = [
+        pa.concat_arrays([ids] * layers),
+        np.repeat(np.arange(layers, dtype=np.int32), samples),
+        pa.ListArray.from_arrays(offsets, logits.ravel(), LOGITS.type),
+    ]
+    return pa.table(columns, schema=schema)
+
+
+def open_logits(run: Path, parts: Iterable[str], split: np.ndarray, layers: int) -> tuple[Block, ...]:
+    blocks = []
+    for name in SPLITS:
+        rows, start = np.flatnonzero(split == name), 0
+        for path in (run / part for part in parts if Path(part).name.startswith(name)):
+            with reading(path):
+                metadata, identity = pq.read_metadata(path), _identity(path)
+            for group in range(metadata.num_row_groups):
+                count = metadata.row_group(group).num_rows // layers
+                read = partial(_read_group, path, identity, metadata, group, (layers, count, -1))
+                blocks.append(Block(name, rows[start : start + count], read))
+                start += count
+        if start != len(rows):
+            raise LayerlensError(f"{run / 'logits'} holds {start:,} {name} samples, not {len(rows):,}.")
+    return tuple(blocks)
+
+
+def _identity(path: Path) -> tuple[int, int]:
+    status = path.stat()
+    return status.st_size, status.st_mtime_ns
+
+
+def _read_group(
+    path: Path, identity: tuple[int, int], metadata: pq.FileMetaData, group: int, shape: tuple[int, int, int]
+) -> np.ndarray:
+    # Mapped afresh for each group, because mapped pages count as resident until they are unmapped.
+    with (
+        reading(path),
+        pq.ParquetFile(path, metadata=metadata, memory_map=True, page_checksum_verification=True) as parquet,
+    ):
+        if _identity(path) != identity:
+            raise LayerlensError(f"{path} has changed since the run was loaded. Load it again.")
+        column = parquet.read_row_group(group, [LOGITS.name], use_threads=False).column(0)
+        return column.chunk(0).flatten().to_numpy().reshape(shape)

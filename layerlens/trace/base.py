@@ -1,0 +1,134 @@
+"""What classification and regression traces share: samples, layers, costs, provenance, saving."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Hashable
+from dataclasses import asdict, dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, ClassVar, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from layerlens.analysis.costs import Costs
+from layerlens.errors import NotApplicable, require_choice
+from layerlens.store.files import digest, write_parquet
+from layerlens.store.logits import SPLITS
+from layerlens.store.runs import RunWriter, writing_run
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class BaseTrace(ABC):
+    """`ids` and `split` hold one value per sample. `times` are measured seconds, where a run has them."""
+
+    TASK: ClassVar[str]
+
+    ids: np.ndarray
+    split: np.ndarray
+    layers: tuple[str, ...]
+    costs: Costs
+    times: Costs | None = None
+    provenance: dict[str, Any] = field(default_factory=dict)
+    path: Path | None = None
+    id: str | None = None
+    _cache: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    @abstractmethod
+    def has_answer(self) -> np.ndarray:
+        """Which samples have a label or target."""
+
+    def cached(self, key: Hashable, compute: Callable[[], Value]) -> Value:
+        if key not in self._cache:
+            self._cache[key] = compute()
+        return self._cache[key]
+
+    def rows(self, split: str | None = None, *, labelled: bool = False) -> np.ndarray:
+        """The row numbers of `cal`, of `test`, or of both."""
+        if split is not None:
+            require_choice("split", split, SPLITS)
+        chosen = (
+            np.ones(len(self), bool) if split is None else self.cached(split, lambda: self.split == split)
+        )
+        return np.flatnonzero(chosen & self.has_answer if labelled else chosen)
+
+    def required_rows(self, split: str, *, labelled: bool = False) -> np.ndarray:
+        if not len(rows := self.rows(split, labelled=labelled)):
+            raise NotApplicable(f"the trace has no {'labelled ' if labelled else ''}`{split}` samples")
+        return rows
+
+    def relative_costs(self, evaluated: tuple[int, ...] | None = None) -> np.ndarray:
+        """The cost of leaving at each exit, as a fraction of the plain model's."""
+        return self.costs.at_exits(evaluated) / self.costs.plain
+
+    def save(self, run: str | Path, *, overwrite: bool = False) -> Self:
+        """Write the trace to a run folder, and return it as read from there."""
+        with writing_run(Path(run).expanduser(), "import", overwrite) as writer:
+            writer.begin({})
+            manifest = self.stage(writer)
+            if writer.present:
+                writer.require_same({"content": writer.present["id"]}, {"content": manifest["id"]})
+                if writer.present["id"] == manifest["id"]:
+                    manifest["settings"] = writer.present["settings"]
+            return self.commit(writer, manifest)
+
+    def stage(self, writer: RunWriter) -> dict[str, Any]:
+        """Write the files into the staging folder, and return their manifest."""
+        samples = self._samples()
+        write_parquet(samples, writer.staging / "samples.parquet")
+        described, checksum = self._write_outputs(writer.staging)
+        described |= {"task": self.TASK, "layers": self.layers, "costs": asdict(self.costs)}
+        identity = digest(described, checksum, self.ids.tolist(), self.split == "cal")
+        times = self.times and asdict(self.times)
+        written = {"layerlens": version("layerlens"), **self.provenance}
+        return {
+            "id": identity,
+            "samples": len(self),
+            **described,
+            "times": times,
+            "provenance": written,
+            "settings": {},
+        }
+
+    def commit(self, writer: RunWriter, manifest: dict[str, Any]) -> Self:
+        writer.commit(manifest)
+        return self.open(writer.run, manifest)
+
+    def _samples(self) -> pa.Table:
+        return pa.table(
+            {"sample_id": self.ids, "split": pa.array(SPLITS).take((self.split == "test").astype(int))}
+        )
+
+    @abstractmethod
+    def _write_outputs(self, folder: Path) -> tuple[dict[str, Any], str]:
+        """Returns what the manifest must say about the outputs, and a checksum of them."""
+
+    @classmethod
+    @abstractmethod
+    def open(cls, run: Path, manifest: dict[str, Any]) -> Self: ...
+
+    @staticmethod
+    def _stored_fields(run: Path, manifest: dict[str, Any], samples: pa.Table) -> dict[str, Any]:
+        def costs(stored: dict[str, Any]) -> Costs:
+            return Costs(tuple(stored["stages"]), tuple(stored["heads"]), stored["plain"], stored["unit"])
+
+        return {
+            "ids": samples["sample_id"].to_numpy(),
+            "split": samples["split"].to_numpy().astype(str),
+            "layers": tuple(manifest["layers"]),
+            "costs": costs(manifest["costs"]),
+            "times": manifest["times"] and costs(manifest["times"]),
+            "provenance": manifest["provenance"],
+            "path": run,
+            "id": manifest["id"],
+        }
+
+    def _describe(self, outputs: str) -> str:
+        counts = " + ".join(f"{len(self.rows(split)):,} {split}" for split in SPLITS)
+        where = f", at {self.path}" if self.path else ""
+        return f"<{type(self).__name__}: {len(self.layers)} layers, {counts} samples, {outputs}{where}>"

@@ -1,0 +1,326 @@
+"""Trace: the logits of a classifier at each layer."""
+
+import zlib
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self, TypeVar
+
+import numpy as np
+import pyarrow as pa
+
+from layerlens.analysis import transforms
+from layerlens.analysis.inputs import UNLABELLED, BrokenLogits, as_array, as_column
+from layerlens.analysis.parallel import thread_map
+from layerlens.analysis.softmax import Readings, read_softmax
+from layerlens.analysis.temperature import TemperatureFit, fit_temperatures
+from layerlens.errors import LayerlensError, NotApplicable
+from layerlens.store.files import digest, read_parquet
+from layerlens.store.logits import Block, blocks_over, open_logits, write_logits
+from layerlens.store.predictions import read_predictions, tidy, write_predictions
+from layerlens.store.runs import MANIFEST, read_manifest
+from layerlens.trace import arrays
+from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
+from layerlens.trace.base import BaseTrace
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+Result = TypeVar("Result")
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class Trace(BaseTrace):
+    """Per-layer logits, with labels (-1 for none), ids, splits, costs and provenance.
+
+    `raw` is False where the logits' level has been lost, as in log-probabilities.
+    """
+
+    TASK = "classification"
+
+    labels: np.ndarray
+    classes: tuple[str, ...]
+    blocks: tuple[Block, ...]
+    raw: bool = True
+    baseline: Baseline | None = None
+    posterior: Callable[[], Posterior] | None = None
+    thumbnails: Callable[[], dict[str, bytes]] | None = None
+    # A way to the readings of a split that is cheaper than a pass over its logits.
+    known_readings: Callable[[str], Readings] | None = None
+
+    @classmethod
+    def from_logits(
+        cls,
+        logits: Any,
+        labels: Any = None,
+        split: Any = None,
+        cost: Any = None,
+        *,
+        layers: Any = None,
+        classes: Any = None,
+        ids: Any = None,
+        probabilities: bool = False,
+        order: arrays.Order | None = None,
+        seed: int = 0,
+    ) -> "Trace":
+        """A trace from NumPy arrays or torch tensors. The logits are not copied, so leave them unchanged.
+
+        `logits` has shape (layers, samples, classes); samples first is recognised by the labels' length.
+        `split` is `cal` or `test` per sample, by default a seeded half each. `cost` is cumulative, per layer.
+        """
+        per_sample = next((given for given in (labels, ids) if given is not None), None)
+        count = None if per_sample is None else len(as_column(per_sample, None, "labels"))
+        values = arrays.layers_first(logits, count, order)
+        depth, count, width = values.shape
+        layer_names = arrays.as_names(layers, depth, "layer", "L{}")
+        class_names = arrays.as_names(classes, width, "class", "{}")
+        arrays.check_probabilities(values, layer_names, probabilities)
+
+        def read(rows: np.ndarray) -> np.ndarray:
+            picked = np.take(values, rows, axis=1) if values.flags.c_contiguous else values[:, rows]
+            with np.errstate(divide="ignore", over="ignore"):
+                return np.ascontiguousarray(
+                    np.log(picked, dtype=float) if probabilities else picked, np.float32
+                )
+
+        sample_ids = arrays.as_ids(ids, count)
+        splits = arrays.as_split(split, sample_ids, seed)
+        trace = cls(
+            ids=sample_ids,
+            split=splits,
+            layers=layer_names,
+            costs=arrays.as_costs(cost, depth),
+            labels=arrays.labels_among(labels, count, class_names),
+            classes=class_names,
+            blocks=blocks_over(splits, depth * width, read),
+            raw=not (probabilities or any(arrays.are_probabilities(layer, logs=True) for layer in values)),
+            provenance={"seed": seed},
+        )
+        for name in np.unique(splits):
+            trace.readings(str(name))  # Broken logits are refused now, not in the middle of an analysis.
+        return trace
+
+    def __repr__(self) -> str:
+        return self._describe(f"{len(self.classes):,} classes")
+
+    @property
+    def has_answer(self) -> np.ndarray:
+        return self.labels != UNLABELLED
+
+    def map_blocks(
+        self, function: Callable[[Block, np.ndarray], Result], split: str | None = None
+    ) -> Iterator[Result]:
+        """Apply `function` to each block and its logits, on all cores, in order."""
+
+        def apply(block: Block) -> Result:
+            try:
+                return function(block, block.read())
+            except BrokenLogits as error:
+                layer, sample = divmod(error.row, len(block.rows))
+                where = f"sample {self.ids[block.rows[sample]]} at layer {self.layers[layer]}"
+                raise BrokenLogits(error.row, where) from None
+
+        return thread_map(apply, [block for block in self.blocks if split in (None, block.split)])
+
+    def logits(self, split: str | None = None) -> np.ndarray:
+        """All the logits in memory, of shape (layers, samples, classes)."""
+        rows = self.rows(split)
+        result = np.empty((len(self.layers), len(rows), len(self.classes)), np.float32)
+        for block, logits in self.map_blocks(lambda *both: both, split):
+            result[:, np.searchsorted(rows, block.rows)] = logits
+        return result
+
+    def readings(self, split: str | None = None, *, labelled: bool = False) -> Readings:
+        """Prediction, confidence and the other readings, each of shape (layers, samples)."""
+        if split is None:
+            readings = Readings.empty(len(self.layers), len(self))
+            for name in ("cal", "test"):
+                readings.assign(np.s_[:, self.rows(name)], self.readings(name))
+        else:
+            readings = self.cached(
+                ("readings", split), partial(self.known_readings or self._read_logits, split)
+            )
+        known = self.has_answer[self.rows(split)]
+        return readings.select(np.s_[:, known]) if labelled and not known.all() else readings
+
+    def _read_logits(self, split: str) -> Readings:
+        rows = self.rows(split)
+        readings = Readings.empty(len(self.layers), len(rows))
+        for block, part in self.map_blocks(
+            lambda block, z: (block, read_softmax(z, self.labels[block.rows])), split
+        ):
+            start = np.searchsorted(rows, block.rows[0])
+            readings.assign(np.s_[:, start : start + len(block.rows)], part)
+        return readings
+
+    def predictions(self) -> "pd.DataFrame":
+        """One row per sample and layer, as in RUN/predictions."""
+        return tidy(self._key_columns(), self.readings()._asdict()).to_pandas()
+
+    def temperatures(self) -> list[TemperatureFit]:
+        """One per layer, fitted on `cal`."""
+        self.required_rows("cal", labelled=True)
+
+        def read(block: Block) -> tuple[np.ndarray, np.ndarray]:
+            return block.read(), self.labels[block.rows]
+
+        reads = [partial(read, block) for block in self.blocks if block.split == "cal"]
+        return self.cached("temperatures", lambda: fit_temperatures(reads, len(self.layers)))
+
+    def transformed(
+        self, name: str, apply: Callable[[np.ndarray, np.ndarray], np.ndarray], **changes: Any
+    ) -> "Trace":
+        """A lazy trace whose logits are `apply(logits, rows)`, block by block."""
+
+        def read(block: Block) -> np.ndarray:
+            return apply(block.read(), block.rows)
+
+        blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
+        provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
+        unstored = {
+            "raw": False,
+            "posterior": None,
+            "known_readings": None,
+            "path": None,
+            "id": None,
+        } | changes
+        return replace(self, blocks=blocks, provenance=provenance, **unstored)
+
+    def scaled(self) -> "Trace":
+        """Each layer divided by its temperature."""
+        inverse = np.array([1 / fit.temperature for fit in self.temperatures()], np.float32)[:, None, None]
+        return self.cached(
+            "scaled", lambda: self.transformed("scaled", lambda z, _: z * inverse, raw=self.raw)
+        )
+
+    def product(self, weights: Any = None, *, clip: float | None = None, softplus: bool = False) -> "Trace":
+        """Product anytime. By default exit j of E has the weight j / E; the slides use all ones."""
+        self.require_raw("the product")
+        depth = len(self.layers)
+        powers = np.arange(1, depth + 1) / depth if weights is None else as_array(weights).astype(float)
+        if powers.shape not in ((), (depth,)) or not (powers > 0).all() or not (clip is None or clip > 0):
+            raise LayerlensError(f"The product takes one weight or {depth}, and a clip, all above 0.")
+        powers, all_dead = np.broadcast_to(powers, depth), np.zeros((depth, len(self)), bool)
+
+        def apply(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            result, all_dead[:, rows] = transforms.product(logits, powers, clip, softplus)
+            return result
+
+        trace = self.transformed("product", apply)
+        trace.cached("fell back", lambda: all_dead)
+        return trace
+
+    def fell_back(self, split: str) -> np.ndarray:
+        """Where, in (layers, samples), a product found every class dead and used the plain softmax."""
+        self.readings(split)
+        return self.cached("fell back", lambda: np.zeros((len(self.layers), len(self)), bool))[
+            :, self.rows(split)
+        ]
+
+    def caching(self) -> "Trace":
+        """At each layer, the most confident exit so far."""
+
+        def known(split: str) -> Readings:
+            own = self.readings(split)
+            return own.select(
+                (transforms.most_confident_exit(own.confidence), np.arange(own.confidence.shape[1]))
+            )
+
+        return self.transformed("caching", lambda z, _: transforms.caching(z), known_readings=known)
+
+    def ensemble(self) -> "Trace":
+        """The model-internal ensemble: the mean probabilities so far, weighted by cumulative cost."""
+        weights = np.maximum(self.relative_costs(), 1e-12)
+        return self.cached(
+            "ensemble", lambda: self.transformed("ensemble", lambda z, _: transforms.ensemble(z, weights))
+        )
+
+    def laplace(self, *, draws: int = 50, temperature: float = 1.0, seed: int = 0) -> "Trace":
+        """The Laplace predictive of each exit's last linear layer."""
+        if self.posterior is None:
+            raise NotApplicable(
+                self.provenance.get("no_laplace", "it needs the posterior that `extract` stores")
+            )
+        if draws < 1 or not temperature > 0:
+            raise LayerlensError(
+                f"Laplace needs draws and a temperature above 0, not {draws} and {temperature}."
+            )
+        posterior = self.posterior()
+        noise = np.random.default_rng(seed).standard_normal((draws, len(self.classes)), np.float32)
+        directions = noise @ posterior.factor.swapaxes(1, 2)
+
+        def apply(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            return transforms.laplace(logits, posterior.variance[:, rows], directions, temperature)
+
+        return self.cached(("laplace", draws, temperature, seed), lambda: self.transformed("laplace", apply))
+
+    def require_raw(self, method: str) -> None:
+        if not self.raw:
+            raise NotApplicable(
+                f"{method} needs raw logits, and this trace holds probabilities or their logs"
+            )
+
+    def corrupted(self) -> dict[str, "Trace"]:
+        """The traces of corrupted `test` images through this run's heads, by corruption."""
+        runs = (
+            sorted(found.parent for found in self.path.glob(f"corrupted/*/{MANIFEST}")) if self.path else []
+        )
+        traces = {run.name: Trace.open(run, read_manifest(run)) for run in runs}
+        return {name: trace for name, trace in traces.items() if trace.provenance["clean_trace"] == self.id}
+
+    def _key_columns(self) -> pa.Table:
+        return super()._samples().append_column("label", pa.array(self.labels))
+
+    def _samples(self) -> pa.Table:
+        table = self._key_columns()
+        for name, values in vars(self.baseline).items() if self.baseline else ():
+            table = table.append_column(f"baseline_{name}", pa.array(values))
+        return table
+
+    def _write_outputs(self, folder: Path) -> tuple[dict[str, Any], str]:
+        keys, checksums = self._key_columns(), []
+        unread = self.known_readings is None and ("readings", "test") not in self._cache
+        readings = Readings.empty(len(self.layers), len(self)) if unread else self.readings()
+
+        def prepare(block: Block, logits: np.ndarray) -> tuple[Block, np.ndarray]:
+            if unread:
+                readings.assign(np.s_[:, block.rows], read_softmax(logits, self.labels[block.rows]))
+            checksums.append(zlib.crc32(np.ascontiguousarray(logits).data))
+            return block, logits
+
+        logit_parts = write_logits(folder, keys["sample_id"].combine_chunks(), self.map_blocks(prepare))
+        parts = {"logits": logit_parts, "predictions": write_predictions(folder, keys, readings._asdict())}
+        if self.posterior:
+            self.posterior().write(folder)
+        if self.thumbnails:
+            write_thumbnails(self.thumbnails(), folder)
+        has = {"has_posterior": bool(self.posterior), "has_thumbnails": bool(self.thumbnails)}
+        return {"classes": self.classes, "raw": self.raw, "parts": parts, **has}, digest(
+            sorted(checksums), self.labels
+        )
+
+    @classmethod
+    def open(cls, run: Path, manifest: dict[str, Any]) -> Self:
+        samples = read_parquet(run / "samples.parquet")
+        fields, parts = cls._stored_fields(run, manifest, samples), manifest["parts"]
+        shape = len(fields["layers"]), len(samples)
+
+        def stored_readings(split: str) -> Readings:
+            if read_manifest(run)["id"] != manifest["id"]:
+                raise LayerlensError(f"{run} has changed since it was loaded. Load it again.")
+            rows = np.flatnonzero(fields["split"] == split)
+            return Readings(*read_predictions(run, parts["predictions"], Readings._fields, shape, rows))
+
+        baseline = [samples[name].to_numpy() for name in samples.column_names if name.startswith("baseline_")]
+        return cls(
+            **fields,
+            labels=samples["label"].to_numpy(),
+            classes=tuple(manifest["classes"]),
+            blocks=open_logits(run, parts["logits"], fields["split"], shape[0]),
+            raw=manifest["raw"],
+            baseline=Baseline(*baseline) if baseline else None,
+            posterior=partial(Posterior.read, run) if manifest["has_posterior"] else None,
+            thumbnails=partial(read_thumbnails, run) if manifest["has_thumbnails"] else None,
+            known_readings=stored_readings,
+        )

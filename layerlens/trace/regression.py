@@ -1,0 +1,63 @@
+"""RegressionTrace: the posterior of a Bayesian linear head at each layer."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+import pyarrow as pa
+
+from layerlens.store.files import digest, read_parquet
+from layerlens.store.predictions import read_predictions, tidy, write_predictions
+from layerlens.trace.base import BaseTrace
+
+if TYPE_CHECKING:
+    import pandas as pd
+
+
+@dataclass(frozen=True, eq=False, repr=False, kw_only=True)
+class RegressionTrace(BaseTrace):
+    """`mean` and `variance` (layers, samples) describe the fitted function, and `noise` (layers,) is the
+    variance of a target around it. A sample with no target has NaN in `targets`."""
+
+    TASK = "regression"
+
+    targets: np.ndarray
+    mean: np.ndarray
+    variance: np.ndarray
+    noise: np.ndarray
+
+    def __repr__(self) -> str:
+        return self._describe("numeric targets")
+
+    @property
+    def has_answer(self) -> np.ndarray:
+        return ~np.isnan(self.targets)
+
+    def predictions(self) -> "pd.DataFrame":
+        """One row per sample and layer, as in RUN/predictions."""
+        return tidy(self._samples(), self._per_layer()).to_pandas()
+
+    def _per_layer(self) -> dict[str, np.ndarray]:
+        return {"mean": self.mean, "variance": self.variance}
+
+    def _samples(self) -> pa.Table:
+        return super()._samples().append_column("target", pa.array(self.targets))
+
+    def _write_outputs(self, folder: Path) -> tuple[dict[str, Any], str]:
+        parts = write_predictions(folder, self._samples(), self._per_layer())
+        checksum = digest(*map(np.ascontiguousarray, (self.targets, self.mean, self.variance)))
+        return {"noise": self.noise.tolist(), "parts": {"predictions": parts}}, checksum
+
+    @classmethod
+    def open(cls, run: Path, manifest: dict[str, Any]) -> Self:
+        samples = read_parquet(run / "samples.parquet")
+        shape, parts = (len(manifest["layers"]), len(samples)), manifest["parts"]["predictions"]
+        mean, variance = read_predictions(run, parts, ("mean", "variance"), shape, np.arange(len(samples)))
+        return cls(
+            **cls._stored_fields(run, manifest, samples),
+            targets=samples["target"].to_numpy(),
+            mean=mean,
+            variance=variance,
+            noise=np.array(manifest["noise"]),
+        )

@@ -1,0 +1,209 @@
+"""`train`: all exits of a network together, with a checkpoint after every epoch."""
+
+from collections.abc import Iterable
+from dataclasses import asdict, replace
+from pathlib import Path
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+import torch
+from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
+from torch import Tensor
+
+from layerlens.analysis.seeding import seeded_share
+from layerlens.data.batches import read_batches
+from layerlens.data.classes import relabel
+from layerlens.data.images import Preprocessing, decode
+from layerlens.data.locate import open_data
+from layerlens.data.source import Source
+from layerlens.data.splits import limited, split
+from layerlens.errors import LayerlensError, require_choice
+from layerlens.networks.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
+from layerlens.networks.checkpoints import Checkpoint, read_checkpoint
+from layerlens.networks.devices import choose_device, to_device
+from layerlens.progress import note, progress
+from layerlens.store.files import digest, write_parquet
+from layerlens.store.runs import exclusive
+from layerlens.training.augmentation import LargeImages, SmallImages
+from layerlens.training.recipes import Recipe, choose_recipe
+from layerlens.training.stepper import Stepper
+
+
+def train(
+    architecture: str,
+    data: str | Path,
+    output: str | Path,
+    *,
+    test: str | Path | None = None,
+    label: str | None = None,
+    limit: int | None = None,
+    recipe: str = "short",
+    epochs: int | None = None,
+    batch_size: int | None = None,
+    learning_rate: float | None = None,
+    image_size: int | None = None,
+    precision: str = "auto",
+    device: str | None = None,
+    seed: int = 0,
+    overwrite: bool = False,
+) -> pd.DataFrame:
+    """Train an early-exit network into the checkpoint file `output`, or resume it.
+
+    Returns the history, one row per epoch and exit, which is also saved beside the checkpoint.
+    """
+    require_choice("architecture", architecture, ARCHITECTURES)
+    output, chosen_device = Path(output), choose_device(device)
+    learns, held_out = _sources(data, test, label, limit, seed)
+    size = _suitable_size(learns) if image_size is None else image_size
+    changes = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
+    plan = _with_changes(choose_recipe(recipe, architecture, size), changes)
+    kept_back = seeded_share(learns.ids, plan.reserve, seed, "reserve")
+    reserved, learns = learns.fingerprints[kept_back], learns.subset(~kept_back)
+    crop = 1.0 if size == CIFAR_SIZE else 0.875
+    preprocessing = Preprocessing((3, size, size), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, crop_pct=crop)
+    classes = list(learns.classes or ())
+    settings = {"architecture": architecture, "image_size": size, "seed": seed, **asdict(plan)}
+    settings["data"] = digest(learns.fingerprints, learns.labels, classes)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        weights = build_network(architecture, len(classes), size).state_dict()
+    fresh = Checkpoint(
+        settings, classes, asdict(preprocessing), learns.fingerprints, reserved, weights=weights
+    )
+
+    with exclusive(output.with_name(f".{output.name}.lock"), output):
+        checkpoint = _resume_or(fresh, output, overwrite)
+        if checkpoint.epochs_done < plan.epochs:
+            stepper = Stepper(checkpoint.network(output), plan, chosen_device, precision)
+            _run_epochs(checkpoint, stepper, learns, held_out, preprocessing, output)
+        return _save_history(checkpoint, output)
+
+
+def _sources(
+    data: str | Path, test: str | Path | None, label: str | None, limit: int | None, seed: int
+) -> tuple[Source, Source]:
+    main, separate = open_data(data, test, label=label)
+    if main.kind != "images":
+        raise LayerlensError(f"These networks take images, but {main.name} is a table of features.")
+    if separate:
+        separate = limited(relabel(separate, main.classes or ()), limit, seed)
+    splits = split(limited(main, limit, seed), separate, seed)
+    if len(np.unique(splits.train.labels)) < 2:
+        raise LayerlensError(
+            f"Training needs labelled images of at least 2 classes, and {main.name} has fewer."
+        )
+    return splits.train, splits.held_out.subset(splits.held_out.labelled)
+
+
+def _suitable_size(source: Source) -> int:
+    first = decode(next(source.records()), source.ids[0])
+    return CIFAR_SIZE if min(first.size) <= 2 * CIFAR_SIZE else IMAGENET_SIZE
+
+
+def _with_changes(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
+    given = {name: value for name, value in changes.items() if value is not None}
+    for name, value in given.items():
+        if not value > 0:
+            raise LayerlensError(f"--{name.replace('_', '-')} must be above 0, but it is {value}.")
+    return replace(recipe, **given)
+
+
+def _resume_or(fresh: Checkpoint, output: Path, overwrite: bool) -> Checkpoint:
+    if output.is_dir():
+        raise LayerlensError(
+            f"{output} is a folder, but a checkpoint is one file. Try -o {output}/model.safetensors."
+        )
+    if not output.exists():
+        return fresh
+    try:
+        present = read_checkpoint(output)
+    except LayerlensError:
+        what = "something other than a checkpoint"
+    else:
+        if present.settings == fresh.settings:
+            note(f"{output} has {present.epochs_done} of {fresh.settings['epochs']} epochs already.")
+            return present
+        changed = [key for key, value in fresh.settings.items() if present.settings.get(key) != value]
+        what = f"a checkpoint with other {', '.join(changed)}"
+    if not overwrite:
+        raise LayerlensError(
+            f"{output} holds {what}. Choose another name, or pass --overwrite to replace it."
+        )
+    return fresh
+
+
+def _run_epochs(
+    checkpoint: Checkpoint,
+    stepper: Stepper,
+    learns: Source,
+    held_out: Source,
+    preprocessing: Preprocessing,
+    output: Path,
+) -> None:
+    recipe, device = stepper.recipe, stepper.device
+    stepper.restore_optimizer(checkpoint.optimizer)
+    small = checkpoint.settings["image_size"] == CIFAR_SIZE
+    images = (
+        SmallImages(learns, preprocessing, recipe.shift, device)
+        if small
+        else LargeImages(learns, IMAGENET_SIZE)
+    )
+    test_pixels = list(read_batches(held_out, preprocessing, recipe.batch_size)) if small else None
+    labels = torch.from_numpy(learns.labels).to(device)
+    steps = -(-len(learns) // recipe.batch_size)
+
+    for epoch in range(checkpoint.epochs_done, recipe.epochs):
+        # Seeded by epoch, so that a resumed run draws the same batches as an uninterrupted one.
+        random = np.random.default_rng([checkpoint.settings["seed"], epoch])
+        rows = np.array_split(random.permutation(len(learns)), steps)
+        started, totals = perf_counter(), torch.zeros((), device=device)
+        stepper.network.train()
+        with progress(f"Epoch {epoch + 1} of {recipe.epochs}", len(learns), "images") as advance:
+            for step, (batch, pixels) in enumerate(zip(rows, images.batches(rows, random), strict=True)):
+                inputs = preprocessing.normalise(to_device(pixels, device))
+                done = (epoch + (step + 0.5) / steps) / recipe.epochs
+                totals = totals + torch.stack(stepper.step(inputs, labels[batch], done))
+                advance(len(batch))
+        (losses, errors), seconds = (totals / len(learns)).tolist(), perf_counter() - started
+        if not np.isfinite(losses).all():
+            raise LayerlensError(f"The loss became infinite in epoch {epoch + 1}. Lower --learning-rate.")
+        batches = test_pixels or read_batches(held_out, preprocessing, recipe.batch_size)
+        tested = (
+            _errors(stepper, preprocessing, batches, held_out.labels)
+            if len(held_out)
+            else [np.nan] * len(errors)
+        )
+        note(f"Error at the last exit: {errors[-1]:.1%} in training, {tested[-1]:.1%} on held-out images.")
+        columns = {"train_loss": losses, "train_error": errors, "test_error": tested}
+        checkpoint.history += [
+            {
+                "epoch": epoch + 1,
+                "layer": at,
+                **{name: v[at] for name, v in columns.items()},
+                "seconds": seconds,
+            }
+            for at in range(len(errors))
+        ]
+        checkpoint.weights = stepper.network.state_dict()
+        checkpoint.optimizer = stepper.optimizer_tensors() if epoch + 1 < recipe.epochs else {}
+        checkpoint.save(output)
+        _save_history(checkpoint, output)
+
+
+@torch.no_grad()
+def _errors(
+    stepper: Stepper, preprocessing: Preprocessing, batches: Iterable[Tensor], labels: np.ndarray
+) -> list[float]:
+    stepper.network.eval()
+    inputs = (preprocessing.normalise(to_device(pixels, stepper.device)) for pixels in batches)
+    predictions = [row for batch in inputs for row in stepper.logits(batch).argmax(dim=1).tolist()]
+    return (np.array(predictions) != labels[:, None]).mean(axis=0).tolist()
+
+
+def _save_history(checkpoint: Checkpoint, output: Path) -> pd.DataFrame:
+    table = pa.Table.from_pylist(checkpoint.history)
+    write_parquet(table, output.with_name(f"{output.name.removesuffix('.safetensors')}.history.parquet"))
+    return table.to_pandas()

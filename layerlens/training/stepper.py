@@ -1,0 +1,58 @@
+"""One optimisation step on the mean of the exits' losses."""
+
+from collections import defaultdict
+
+import torch
+from torch import Tensor, nn
+from torch.nn.functional import cross_entropy
+
+from layerlens.errors import require_choice
+from layerlens.networks.devices import has_fast_bfloat16
+from layerlens.training.cpu_kernels import use_fast_kernels
+from layerlens.training.recipes import Recipe
+
+
+class Stepper:
+    """A network on its device, with its optimiser. `precision` is `auto`, `float32` or `bfloat16` (mixed)."""
+
+    def __init__(self, network: nn.Module, recipe: Recipe, device: torch.device, precision: str) -> None:
+        require_choice("training precision", precision, ("auto", "float32", "bfloat16"))
+        if device.type == "cpu":
+            use_fast_kernels(network)
+        self.network = network.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.optimizer = recipe.make_optimizer(network)
+        self.recipe, self.device = recipe, device
+        self.mixed = has_fast_bfloat16(device) if precision == "auto" else precision == "bfloat16"
+
+    def logits(self, images: Tensor) -> Tensor:
+        """Of shape (samples, classes, exits)."""
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
+            return torch.stack(self.network(images), dim=2).float()
+
+    def step(self, images: Tensor, labels: Tensor, done: float) -> tuple[Tensor, Tensor]:
+        """Learn from one batch, at the share `done` of the schedule. Returns each exit's summed loss and errors."""
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.recipe.rate_at(done)
+        logits = self.logits(images)
+        targets = labels[:, None].expand(-1, logits.shape[2])
+        losses = cross_entropy(logits, targets, reduction="none")
+        self.optimizer.zero_grad()
+        losses.mean().backward()
+        self.optimizer.step()
+        return losses.detach().sum(dim=0), (logits.argmax(dim=1) != targets).sum(dim=0)
+
+    def optimizer_tensors(self) -> dict[str, Tensor]:
+        state = self.optimizer.state_dict()["state"]
+        return {f"{at}/{key}": torch.as_tensor(value) for at in state for key, value in state[at].items()}
+
+    def restore_optimizer(self, tensors: dict[str, Tensor]) -> None:
+        state: dict[int, dict[str, Tensor]] = defaultdict(dict)
+        weights = [weight for group in self.optimizer.param_groups for weight in group["params"]]
+        for name, tensor in tensors.items():
+            at, key = name.split("/")
+            # In the weight's own memory layout, as it was before saving.
+            like = weights[int(at)]
+            state[int(at)][key] = (
+                torch.empty_like(like).copy_(tensor) if tensor.shape == like.shape else tensor
+            )
+        self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})
