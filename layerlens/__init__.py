@@ -7,6 +7,7 @@ from layerlens.errors import LayerlensError, NotApplicable
 
 if TYPE_CHECKING:
     from layerlens import analysis, figures, tables
+    from layerlens.sets import prediction_sets
     from layerlens.trace import RegressionTrace, Trace, load
 
 __all__ = [
@@ -17,6 +18,7 @@ __all__ = [
     "analysis",
     "figures",
     "load",
+    "prediction_sets",
     "tables",
 ]
 
@@ -26,7 +28,9 @@ def __getattr__(name: str) -> Any:
     if name in ("analysis", "figures", "tables"):
         return import_module(f"layerlens.{name}")
     if name in __all__:
-        return getattr(import_module("layerlens.trace"), name)
+        return getattr(
+            import_module("layerlens.sets" if name == "prediction_sets" else "layerlens.trace"), name
+        )
     raise AttributeError(f"module 'layerlens' has no attribute {name!r}")
 
 

@@ -1,6 +1,7 @@
 """The maths, on plain arrays. Nothing here knows about files, tables or torch."""
 
 from layerlens.analysis.calibration import Reliability, ece, reliability
+from layerlens.analysis.conformal import conformal_threshold
 from layerlens.analysis.costs import Costs
 from layerlens.analysis.decisions import count_flips, decide
 from layerlens.analysis.softmax import top_label
@@ -10,6 +11,7 @@ __all__ = [
     "Costs",
     "Reliability",
     "TemperatureFit",
+    "conformal_threshold",
     "count_flips",
     "decide",
     "ece",

@@ -79,6 +79,8 @@ def policy(
     return register
 
 
+@policy("ensemble", transform="ensemble")
+@policy("laplace", transform="laplace")
 @policy("confidence-scaled", transform="scaled")
 @policy("confidence")
 def _confidence(_: Calibration) -> list[Rule]:
@@ -125,6 +127,24 @@ def _static(cal: Calibration) -> list[Rule]:
         return Rule(lambda seen: np.indices(seen.prediction.shape)[0] == last, setting=last, heads=(last,))
 
     return [cut_at(layer) for layer in range(cal.layers)]
+
+
+@policy("budgeted", has_threshold=False)
+def _budgeted(cal: Calibration) -> list[Rule]:
+    confidence = cal.required().confidence
+    descending = np.argsort(-confidence, axis=1)
+
+    def with_ratio(q: float) -> Rule:
+        weights = np.exp(np.arange(cal.layers) * np.log(q) - max(0, cal.layers * np.log(q)))
+        quotas = (confidence.shape[1] * weights / weights.sum() + 1e-9).astype(int)
+        present, thresholds = np.ones(confidence.shape[1], bool), np.full((cal.layers, 1), np.inf)
+        for layer, order in enumerate(descending[:-1]):
+            if len(released := order[present[order]][: quotas[layer]]):
+                thresholds[layer] = confidence[layer, released[-1]]
+                present &= confidence[layer] < thresholds[layer]
+        return Rule(lambda seen: seen.confidence >= thresholds[: len(seen.confidence)], setting=q)
+
+    return [with_ratio(step / 20) for step in range(1, 40)]
 
 
 def _is_stable(seen: Readings) -> np.ndarray:

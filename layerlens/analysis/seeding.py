@@ -37,3 +37,28 @@ def seeded_share(ids: np.ndarray, share: float, seed: int, purpose: str) -> np.n
     picked = np.zeros(len(ids), bool)
     picked[seeded_order(ids, seed, purpose)[: int(len(ids) * share + 1e-9)]] = True
     return picked
+
+
+def uniform(keys: np.ndarray) -> np.ndarray:
+    """One float32 in (0, 1) per key."""
+    return ((keys >> np.uint64(41)).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)
+
+
+def normal(keys: np.ndarray) -> np.ndarray:
+    """One standard normal float32 per key, by Box and Muller's transform."""
+    angle = uniform(keys << np.uint64(23)) * np.float32(2 * np.pi)
+    return np.sqrt(np.float32(-2) * np.log(uniform(keys))) * np.cos(angle)
+
+
+def gamma(shape: np.ndarray, keys: np.ndarray) -> np.ndarray:
+    """One Gamma(shape) draw per key, by Marsaglia and Tsang's method. Each shape is at least 1."""
+    centre = shape.astype(np.float32) - np.float32(1 / 3)
+    draw = normal(keys)
+    root = 1 + draw / np.sqrt(9 * centre)
+    cube = np.maximum(root * root * root, np.float32(1e-30))
+    # float64, because the terms cancel when the shape is large.
+    slack = centre * (1 - cube.astype(float) + np.log(cube, dtype=float)) + draw * draw / 2
+    result = centre * cube
+    if (again := np.nonzero((root <= 0) | (np.log(uniform(mix(keys, 1))) >= slack)))[0].size:
+        result[again] = gamma(shape[again], mix(keys[again], 2))
+    return result

@@ -126,15 +126,18 @@ def _label_rank(
     rank = np.zeros(len(gaps), np.int32)
     wrong = np.flatnonzero(prediction != labels)
     rows, level = gaps[wrong], label_gap[wrong, None]
-    rank[wrong] = _count_true(rows > level)
+    rank[wrong] = count_true(rows > level)
     equal = rows == level
     if np.count_nonzero(equal) > len(wrong):
-        rank[wrong] += _count_true(equal & (np.arange(gaps.shape[1]) < labels[wrong, None]))
+        rank[wrong] += count_true(equal & (np.arange(gaps.shape[1]) < labels[wrong, None]))
     return rank
 
 
-def _count_true(mask: np.ndarray) -> np.ndarray:
-    return np.bitwise_count(np.packbits(mask, axis=1)).sum(axis=1, dtype=np.int32)
+def count_true(mask: np.ndarray) -> np.ndarray:
+    """Along the last axis. Several times faster than summing the booleans."""
+    if mask.shape[-1] < 256:
+        return np.einsum("...i->...", mask.view(np.uint8)).astype(np.int32)
+    return np.bitwise_count(np.packbits(mask, axis=-1)).sum(axis=-1, dtype=np.int32)
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:

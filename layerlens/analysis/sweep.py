@@ -4,6 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from layerlens.analysis.decisions import first_layer
+
 THRESHOLDS = np.arange(101) / 100
 
 
@@ -11,9 +13,13 @@ def totals_by_exit(scores: np.ndarray, thresholds: np.ndarray, flags: Sequence[n
     """Count the samples that leave at each exit, then those of them for which each flag holds.
 
     `scores` and the flags have shape (layers, samples), and `thresholds` ascends.
-    The result has shape (1 + flags, thresholds, layers).
+    The result has shape (1 + flags, thresholds, layers). Boolean scores need no threshold, and give one row.
     """
     layers, samples = scores.shape
+    if scores.dtype == bool:
+        exits = first_layer(scores)
+        at_exit = (flag[exits, np.arange(samples)] for flag in flags)
+        return np.array([np.bincount(exits, weight, layers) for weight in (None, *at_exit)])[:, None]
     edges = len(thresholds) + 1
     changes = np.zeros((1 + len(flags), edges, layers))
     # A sample has left under the first `passed` thresholds, so each exit takes it for one range of them.

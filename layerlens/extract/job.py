@@ -66,7 +66,7 @@ class Job:
         for corruption in corruptions:
             if isinstance(clean, Trace) and corruption.name not in clean.corrupted():
                 self._corrupt(clean, corruption)
-        return clean
+        return load(self.writer.run) if corruptions else clean
 
     @cached_property
     def _feature_settings(self) -> dict[str, Any]:
@@ -147,9 +147,11 @@ class Job:
             "times": self.extractor.time(self.feed.example(self.batch_size), on_device),
             "provenance": self._provenance(),
         }
-        if self.probe == BAYESIAN:
-            return regression_trace(samples, self.cache, heads, **fields)
         held_out = self.splits.held_out
+        if self.probe == BAYESIAN:
+            is_number = held_out.kind == "features" and tapped.example[0].shape[1] == 1
+            x = np.concatenate(list(held_out.records())) if is_number else None  # type: ignore[arg-type]
+            return regression_trace(samples, self.cache, heads, x=x, **fields)
         if held_out.kind == "images":
             tested = held_out.subset(samples.split[: len(held_out)] == "test")
             fields["thumbnails"] = partial(thumbnails, tested, self.seed)

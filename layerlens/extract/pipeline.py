@@ -73,9 +73,9 @@ def extract(
 
     # The data is opened first: a mistake in it should not wait for a download of weights.
     sources = open_data(data, test, label=label, target=target) if from_files else None
-    if corruptions and not (sources and sources[0].kind == "images"):
+    if corruptions and (target or not sources or sources[0].kind != "images"):
         raise LayerlensError(
-            "Corruptions apply to the pixels of images that layerlens reads itself, from a path."
+            "Corruptions are for a classifier on images that layerlens reads itself, from a path."
         )
     loaded = load_model(model, weights)
     loaded = replace(loaded, preprocessing=adjusted(loaded.preprocessing, image_size, crop, mean, std))
@@ -96,7 +96,12 @@ def extract(
         note(
             f"{loaded.name}: {len(tapped.taps)} layers, on {describe(chosen_device)}, in batches of {batch_size}."
         )
-        if sources and sources[0].kind == "images" and loaded.preprocessing.std == Preprocessing.std:
+        if (
+            sources
+            and sources[0].kind == "images"
+            and loaded.preprocessing.std == Preprocessing.std
+            and not std
+        ):
             note(
                 "Pixels are scaled to 0..1 and not normalised. If the model expects otherwise, give --mean and --std."
             )

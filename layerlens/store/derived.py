@@ -20,9 +20,10 @@ def current_files(folder: Path, origin: str) -> list[Path]:
     return [folder / name for name in names if (folder / name).exists()]
 
 
-def record_files(folder: Path, names: Iterable[str], origin: str) -> None:
-    """Note that `names` now come from `origin`, and delete what an earlier origin left behind."""
-    index = _index(folder) | dict.fromkeys(names, origin)
+def record_files(folder: Path, names: Iterable[str], origin: str, outdated: Iterable[str] = ()) -> None:
+    """Note that `names` now come from `origin`. Delete our `outdated` files, and those of any earlier origin."""
+    index = _index(folder)
+    index |= dict.fromkeys(index.keys() & set(outdated), "outdated") | dict.fromkeys(names, origin)
     for name in [name for name, made_from in index.items() if made_from != origin]:
         (folder / name).unlink(missing_ok=True)
         del index[name]
@@ -31,5 +32,5 @@ def record_files(folder: Path, names: Iterable[str], origin: str) -> None:
 
 def discard_derived(run: Path) -> None:
     for folder in DERIVED_FOLDERS:
-        if (run / folder / INDEX).exists():
-            record_files(run / folder, [], origin="")
+        for index in (run / folder).rglob(INDEX):
+            record_files(index.parent, [], origin="")

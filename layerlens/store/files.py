@@ -59,6 +59,17 @@ def write_parquet(table: pa.Table, path: Path) -> None:
         pq.write_table(table, temporary, use_dictionary=repetitive, write_page_checksum=True)
 
 
+def require_free(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise LayerlensError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
+
+
+def write_result(frame: Any, path: Path, overwrite: bool) -> None:
+    """A DataFrame that the user asked for by name, as Parquet."""
+    require_free(path, overwrite)
+    write_parquet(pa.Table.from_pandas(frame, preserve_index=False), path)
+
+
 def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
     with reading(path), pq.ParquetFile(path, page_checksum_verification=True) as parquet:
         return parquet.read(columns)

@@ -28,6 +28,8 @@ if TYPE_CHECKING:
     import pandas as pd
 
 Result = TypeVar("Result")
+# Takes the logits of a block and its rows in the trace.
+BlockFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -109,9 +111,9 @@ class Trace(BaseTrace):
         return self.labels != UNLABELLED
 
     def map_blocks(
-        self, function: Callable[[Block, np.ndarray], Result], split: str | None = None
+        self, function: Callable[[Block, np.ndarray], Result], among: str | list[Block] | None = None
     ) -> Iterator[Result]:
-        """Apply `function` to each block and its logits, on all cores, in order."""
+        """Apply `function` to the blocks of a split, or those listed, and their logits: on all cores, in order."""
 
         def apply(block: Block) -> Result:
             try:
@@ -121,14 +123,19 @@ class Trace(BaseTrace):
                 where = f"sample {self.ids[block.rows[sample]]} at layer {self.layers[layer]}"
                 raise BrokenLogits(error.row, where) from None
 
-        return thread_map(apply, [block for block in self.blocks if split in (None, block.split)])
+        listed = among if isinstance(among, list) else [b for b in self.blocks if among in (None, b.split)]
+        return thread_map(apply, listed)
 
     def logits(self, split: str | None = None) -> np.ndarray:
         """All the logits in memory, of shape (layers, samples, classes)."""
+        return self.assemble(lambda logits, _: logits, split, np.float32)
+
+    def assemble(self, function: BlockFunction, split: str | None, dtype: type) -> np.ndarray:
+        """`function(logits, rows)` of each block, which keeps the logits' shape, as one array."""
         rows = self.rows(split)
-        result = np.empty((len(self.layers), len(rows), len(self.classes)), np.float32)
-        for block, logits in self.map_blocks(lambda *both: both, split):
-            result[:, np.searchsorted(rows, block.rows)] = logits
+        result = np.empty((len(self.layers), len(rows), len(self.classes)), dtype)
+        for block, part in self.map_blocks(lambda block, z: (block, function(z, block.rows)), split):
+            result[:, np.searchsorted(rows, block.rows)] = part
         return result
 
     def readings(self, split: str | None = None, *, labelled: bool = False) -> Readings:
@@ -168,9 +175,7 @@ class Trace(BaseTrace):
         reads = [partial(read, block) for block in self.blocks if block.split == "cal"]
         return self.cached("temperatures", lambda: fit_temperatures(reads, len(self.layers)))
 
-    def transformed(
-        self, name: str, apply: Callable[[np.ndarray, np.ndarray], np.ndarray], **changes: Any
-    ) -> "Trace":
+    def transformed(self, name: str, apply: BlockFunction, **changes: Any) -> "Trace":
         """A lazy trace whose logits are `apply(logits, rows)`, block by block."""
 
         def read(block: Block) -> np.ndarray:
@@ -199,7 +204,11 @@ class Trace(BaseTrace):
         self.require_raw("the product")
         depth = len(self.layers)
         powers = np.arange(1, depth + 1) / depth if weights is None else as_array(weights).astype(float)
-        if powers.shape not in ((), (depth,)) or not (powers > 0).all() or not (clip is None or clip > 0):
+        if (
+            powers.shape not in ((), (1,), (depth,))
+            or not (powers > 0).all()
+            or not (clip is None or clip > 0)
+        ):
             raise LayerlensError(f"The product takes one weight or {depth}, and a clip, all above 0.")
         powers, all_dead = np.broadcast_to(powers, depth), np.zeros((depth, len(self)), bool)
 
@@ -207,7 +216,7 @@ class Trace(BaseTrace):
             result, all_dead[:, rows] = transforms.product(logits, powers, clip, softplus)
             return result
 
-        trace = self.transformed("product", apply)
+        trace = self.cached(("product", *powers, clip, softplus), lambda: self.transformed("product", apply))
         trace.cached("fell back", lambda: all_dead)
         return trace
 
@@ -227,7 +236,10 @@ class Trace(BaseTrace):
                 (transforms.most_confident_exit(own.confidence), np.arange(own.confidence.shape[1]))
             )
 
-        return self.transformed("caching", lambda z, _: transforms.caching(z), known_readings=known)
+        caching = partial(
+            self.transformed, "caching", lambda z, _: transforms.caching(z), known_readings=known
+        )
+        return self.cached("caching", caching)
 
     def ensemble(self) -> "Trace":
         """The model-internal ensemble: the mean probabilities so far, weighted by cumulative cost."""
@@ -266,7 +278,7 @@ class Trace(BaseTrace):
         runs = (
             sorted(found.parent for found in self.path.glob(f"corrupted/*/{MANIFEST}")) if self.path else []
         )
-        traces = {run.name: Trace.open(run, read_manifest(run)) for run in runs}
+        traces = {run.name: self.cached(run, partial(Trace.open, run, read_manifest(run))) for run in runs}
         return {name: trace for name, trace in traces.items() if trace.provenance["clean_trace"] == self.id}
 
     def _key_columns(self) -> pa.Table:

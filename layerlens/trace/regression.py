@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class RegressionTrace(BaseTrace):
     """`mean` and `variance` (layers, samples) describe the fitted function, and `noise` (layers,) is the
-    variance of a target around it. A sample with no target has NaN in `targets`."""
+    variance of a target around it. A sample with no target has NaN in `targets`.
+    `x` is each sample's input, where that is a single number."""
 
     TASK = "regression"
 
@@ -26,6 +27,7 @@ class RegressionTrace(BaseTrace):
     mean: np.ndarray
     variance: np.ndarray
     noise: np.ndarray
+    x: np.ndarray | None = None
 
     def __repr__(self) -> str:
         return self._describe("numeric targets")
@@ -36,16 +38,20 @@ class RegressionTrace(BaseTrace):
 
     def predictions(self) -> "pd.DataFrame":
         """One row per sample and layer, as in RUN/predictions."""
-        return tidy(self._samples(), self._per_layer()).to_pandas()
+        return tidy(self._key_columns(), self._per_layer()).to_pandas()
 
     def _per_layer(self) -> dict[str, np.ndarray]:
         return {"mean": self.mean, "variance": self.variance}
 
-    def _samples(self) -> pa.Table:
+    def _key_columns(self) -> pa.Table:
         return super()._samples().append_column("target", pa.array(self.targets))
 
+    def _samples(self) -> pa.Table:
+        table = self._key_columns()
+        return table if self.x is None else table.append_column("x", pa.array(self.x))
+
     def _write_outputs(self, folder: Path) -> tuple[dict[str, Any], str]:
-        parts = write_predictions(folder, self._samples(), self._per_layer())
+        parts = write_predictions(folder, self._key_columns(), self._per_layer())
         checksum = digest(*map(np.ascontiguousarray, (self.targets, self.mean, self.variance)))
         return {"noise": self.noise.tolist(), "parts": {"predictions": parts}}, checksum
 
@@ -57,6 +63,7 @@ class RegressionTrace(BaseTrace):
         return cls(
             **cls._stored_fields(run, manifest, samples),
             targets=samples["target"].to_numpy(),
+            x=samples["x"].to_numpy() if "x" in samples.column_names else None,
             mean=mean,
             variance=variance,
             noise=np.array(manifest["noise"]),

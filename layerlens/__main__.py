@@ -1,0 +1,3 @@
+from layerlens.cli import main
+
+main()

@@ -1,0 +1,28 @@
+"""The command line. Each command parses, calls one library function and prints. Heavy imports wait until then."""
+
+import sys
+
+import typer
+
+from layerlens.cli import models, offline
+from layerlens.errors import LayerlensError
+
+app = typer.Typer(
+    help="Where a neural network decides, whether its confidence holds there, and how to exit early.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+    context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
+)
+for command in (models.demo, models.layers, models.extract, offline.import_, models.train):
+    app.command(command.__name__.rstrip("_"))(command)
+for command in (offline.analyze, offline.figures, offline.sets):
+    app.command()(command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="layerlens")
+    except (LayerlensError, OSError) as error:
+        sys.exit(f"Error: {error}")

@@ -1,0 +1,128 @@
+"""The commands that run a model, and so load torch."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+from layerlens.cli import offline
+from layerlens.cli.options import (
+    BatchSize,
+    Data,
+    Device,
+    Label,
+    Limit,
+    Model,
+    OutputRun,
+    Overwrite,
+    Seed,
+    Taps,
+    Test,
+    numbers,
+)
+
+
+def demo(
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The run folder.")] = Path(
+        "runs/demo"
+    ),
+    overwrite: Overwrite = False,
+) -> None:
+    """Train a small network on digits, then extract, analyze and draw."""
+    from layerlens.demo import extract_digits
+
+    extract_digits(output, overwrite=overwrite)
+    offline.analyze([output])
+    offline.figures([output])
+
+
+def layers(
+    model: Model,
+    taps: Taps = None,
+    shape: Annotated[
+        str | None, Option(metavar="C,H,W", help="One input's shape, if the model gives none.")
+    ] = None,
+) -> None:
+    """List a model's tap points, shapes and cumulative cost."""
+    from layerlens.extract import list_layers
+    from layerlens.tables.summary import grid
+
+    frame = list_layers(model, taps=taps, shape=numbers(shape, int))
+    frame = frame.assign(
+        shape=[" x ".join(map(str, shape)) for shape in frame["shape"]], macs=frame["macs"] / 1e6
+    )
+    formats = {"layer": ("layer", "d"), "name": ("name", "s"), "shape": ("channels x positions", "s")}
+    print(grid(frame, formats | {"macs": ("million MACs", ",.2f"), "cost": ("cost", ".1%")}))
+
+
+def extract(
+    model: Model,
+    data: Data,
+    output: OutputRun,
+    test: Test = None,
+    limit: Limit = None,
+    probe: Annotated[str | None, Option(help="linear (the default) or paper.")] = None,
+    taps: Taps = None,
+    weights: Annotated[
+        Path | None, Option(metavar="FILE", help="Local weights, in place of the hub's.")
+    ] = None,
+    label: Label = None,
+    target: Annotated[str | None, Option(metavar="COLUMN", help="The Parquet column to regress on.")] = None,
+    corrupt: Annotated[
+        list[str] | None,
+        Option(metavar="KIND:LEVELS", help="Also test under noise, blur, brightness or all, as in blur:1,2."),
+    ] = None,
+    image_size: Annotated[int | None, Option(metavar="PIXELS", help="By default, the model's own.")] = None,
+    crop: Annotated[
+        float | None, Option(help="The share of the short side to keep. By default, the model's.")
+    ] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Of pixels in 0..1. One number means grey.")
+    ] = None,
+    std: Annotated[str | None, Option(metavar="R,G,B", help="As --mean.")] = None,
+    precision: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
+    device: Device = None,
+    batch_size: BatchSize = None,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Run a model once, and save its logits at every layer."""
+    options = {**locals(), "corrupt": corrupt or (), "mean": numbers(mean, float), "std": numbers(std, float)}
+    from layerlens.extract import extract
+
+    offline.announce(extract(**options))
+
+
+def train(
+    architecture: Annotated[
+        str, Argument(metavar="ARCH", help="msdnet-small, -medium or -large; vit-small or -large.")
+    ],
+    data: Data,
+    output: Annotated[
+        Path, Option("--output", "-o", metavar="CHECKPOINT", help="The file to write or resume.")
+    ],
+    test: Test = None,
+    label: Label = None,
+    limit: Limit = None,
+    recipe: Annotated[str, Option(help="short, or paper for the published one.")] = "short",
+    epochs: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
+    batch_size: BatchSize = None,
+    learning_rate: Annotated[float | None, Option(help="By default, the recipe's.")] = None,
+    image_size: Annotated[
+        int | None, Option(metavar="PIXELS", help="32 or 224. By default, by the data.")
+    ] = None,
+    precision: Annotated[
+        str, Option(help="auto (mixed where that is faster), float32 or bfloat16.")
+    ] = "auto",
+    device: Device = None,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Train an early-exit network on all of its exits together."""
+    options = {**locals()}
+    from layerlens.training import train
+
+    last = train(**options).query("epoch == epoch.max()")
+    accuracies = ", ".join(f"{1 - error:.1%}" for error in last["test_error"])
+    print(f"Wrote {output}. Held-out accuracy by exit: {accuracies}.")
+    print(f"Next: layerlens extract {output} {data}{f' --test {test}' if test else ''} -o RUN")

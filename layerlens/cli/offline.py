@@ -1,0 +1,132 @@
+"""The commands that need no model, and never load torch."""
+
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from layerlens.cli.options import Alpha, On, OutputRun, Overwrite, Run, Runs, Seed, Sequences, numbers
+
+if TYPE_CHECKING:
+    from layerlens.trace import BaseTrace
+
+
+def announce(trace: "BaseTrace") -> None:
+    from layerlens.tables.summary import headline
+
+    print(f"Wrote {trace.path}: {headline(trace)}.\nNext: layerlens analyze {trace.path}")
+
+
+def import_(
+    file: Annotated[Path, Argument(help="An .npz with `logits` and `labels`.")],
+    output: OutputRun,
+    probabilities: Annotated[bool, Option("--probabilities", help="The values are probabilities.")] = False,
+    order: Annotated[
+        str | None, Option(help="layers-first or samples-first, if the shape cannot tell.")
+    ] = None,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Make a run from logits cached elsewhere."""
+    from layerlens.importers import read_npz
+
+    announce(
+        read_npz(file, probabilities=probabilities, order=order, seed=seed).save(output, overwrite=overwrite)
+    )
+
+
+def analyze(
+    runs: Runs,
+    only: Annotated[
+        list[str] | None, Option(metavar="GROUP", help="calibration, decisions, policies, anytime or sets.")
+    ] = None,
+    on: On = None,
+    bins: Annotated[int, Option(min=1, max=10_000, help="Bins for ECE and reliability diagrams.")] = 15,
+    binning: Annotated[str, Option(help="Bins of equal width or equal mass.")] = "width",
+    alpha: Alpha = 0.05,
+    sequences: Sequences = 1,
+    product_weights: Annotated[
+        str | None, Option(metavar="W,...", help="One weight, or one per exit. By default j / E.")
+    ] = None,
+    product_clip: Annotated[float | None, Option(help="The product's upper limit on a logit.")] = None,
+    product_softplus: Annotated[
+        bool, Option("--product-softplus", help="Softplus in place of ReLU.")
+    ] = False,
+    seed: Seed = 0,
+) -> None:
+    """Compute the tables, and print what they show. Several runs are compared too."""
+    from layerlens import tables
+    from layerlens.tables.summary import headline, summarise, summarise_comparison
+    from layerlens.trace import Trace, load
+
+    product = {"weights": numbers(product_weights, float), "clip": product_clip, "softplus": product_softplus}
+    options = {
+        "bins": bins,
+        "binning": binning,
+        "alpha": alpha,
+        "sequences": sequences,
+        "seed": seed,
+        "product": product,
+    }
+    groups = [group for text in only for group in text.split(",")] if only else None
+    traces = [load(run) for run in distinct(runs)]
+    compared = [trace for trace in traces if isinstance(trace, Trace) and on is None]
+    for trace in traces:
+        analysis = tables.analyze(trace, only=groups, on=on, **options)
+        print(f"{trace.path}: {headline(trace)}" if len(compared) > 1 else summarise(trace, analysis))
+    if len(compared) > 1:
+        print(f"\n{summarise_comparison(tables.compare(compared))}")
+
+
+def distinct(runs: list[Path]) -> list[Path]:
+    """Each run once. `runs/*` also matches the folder of an earlier comparison, which is no run."""
+    kept = [
+        run for run in runs if len(runs) == 1 or run.name != "comparison" or (run / "manifest.json").exists()
+    ]
+    return list({run.resolve(): run for run in kept}.values())
+
+
+def figures(
+    runs: Runs,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="DIR", help="By default RUN/figures.")
+    ] = None,
+    on: On = None,
+) -> None:
+    """Draw every plot from the saved tables."""
+    from layerlens.figures import regenerate
+
+    for drawn in regenerate(distinct(runs), output, on=on):
+        print(f"Drew {len(drawn.files)} figures in {drawn.folder}")
+        for missing, names in drawn.skipped.items():
+            print(f"  Not drawn, for lack of the table `{missing}`: {', '.join(names)}")
+
+
+def sets(
+    run: Run,
+    samples: Annotated[
+        list[str] | None, Argument(metavar="[SAMPLE_ID]...", help="By default, all of test.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write Parquet instead.")
+    ] = None,
+    method: Annotated[
+        str, Option(help="nested, avcs or raps; for regression, nested, avcs or bayes.")
+    ] = "nested",
+    alpha: Alpha = 0.05,
+    sequences: Sequences = 1,
+    seed: Seed = 0,
+    overwrite: Overwrite = False,
+) -> None:
+    """Show samples' prediction sets, or intervals, at each layer."""
+    from layerlens.sets import prediction_sets
+    from layerlens.store.files import write_result
+    from layerlens.tables.summary import show_sets
+    from layerlens.trace import load
+
+    frame = prediction_sets(load(run), method, alpha=alpha, sequences=sequences, seed=seed).frame(
+        samples or None
+    )
+    if output:
+        write_result(frame, output, overwrite)
+    print(f"Wrote {len(frame):,} rows to {output}" if output else show_sets(frame, None if samples else 3))

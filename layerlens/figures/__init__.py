@@ -1,0 +1,36 @@
+"""From tables to plots. Each plot takes a DataFrame and `ax=`, returns the Axes, and computes no statistic."""
+
+from layerlens.figures.anytime_prediction import anytime, bands, monotonicity, sets, trajectories
+from layerlens.figures.calibration import accuracy, reliability, robustness, scaling, training
+from layerlens.figures.exit_policies import exit_shares, frontier, model_comparison, target_accuracy
+from layerlens.figures.timeline import (
+    cumulative_decisions,
+    decision_distribution,
+    decisions_by_class,
+    flip_histogram,
+    stable_but_wrong,
+)
+from layerlens.figures.writing import regenerate
+
+__all__ = [
+    "accuracy",
+    "anytime",
+    "bands",
+    "cumulative_decisions",
+    "decision_distribution",
+    "decisions_by_class",
+    "exit_shares",
+    "flip_histogram",
+    "frontier",
+    "model_comparison",
+    "monotonicity",
+    "regenerate",
+    "reliability",
+    "robustness",
+    "scaling",
+    "sets",
+    "stable_but_wrong",
+    "target_accuracy",
+    "training",
+    "trajectories",
+]

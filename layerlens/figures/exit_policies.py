@@ -1,0 +1,111 @@
+"""Plots of exit policies, for one run or several."""
+
+from collections.abc import Sequence
+from itertools import cycle
+
+import pandas as pd
+from matplotlib.axes import Axes
+
+from layerlens.figures.style import (
+    BLACK,
+    COLOURS,
+    GREY,
+    layer_axis,
+    legend_beside,
+    look,
+    percent,
+    plot,
+    rows_with,
+    short,
+)
+
+COST_LABELS = {
+    "cost": "Cost, as a share of the plain model's",
+    "mean_layers": "Mean layers",
+    "macs": "Mean MACs, in millions",
+}
+WITH_TARGET = ("confidence", "confidence-scaled", "laplace", "pcee", "pcee-ws")
+
+
+def _cost_axis(ax: Axes, frame: pd.DataFrame, x: str) -> pd.DataFrame:
+    ax.set_xlabel(COST_LABELS[x])
+    if x == "cost":
+        percent(ax.xaxis)
+    in_millions = x == "macs" and frame[x].max() > 1e5
+    if x == "macs" and not in_millions:
+        ax.set_xlabel("Mean cost")
+    return frame.assign(x=frame[x] / (1e6 if in_millions else 1))
+
+
+@plot("policies")
+def frontier(policies: pd.DataFrame, ax: Axes, x: str = "cost") -> None:
+    """Accuracy against `cost`, `mean_layers` or `macs`, for every policy at every threshold."""
+    for name, rows in _cost_axis(ax, policies, x).groupby("policy", sort=False):
+        markers = {
+            "static": {"marker": "o"},
+            "oracle": {"marker": "*", "ms": 9},
+            "stability": {"marker": "D", "ms": 5},
+        }
+        alone = {"linestyle": "none", "zorder": 3} if len(rows) == 1 else {"lw": 1.2}
+        ax.plot(rows["x"], rows["accuracy"], **look(name) | markers.get(name, {}) | alone)
+    percent(ax.yaxis)
+    ax.set_ylabel("Accuracy")
+    legend_beside(ax)
+
+
+@plot("policies")
+def target_accuracy(policies: pd.DataFrame, ax: Axes, names: Sequence[str] = WITH_TARGET) -> None:
+    """Accuracy against the threshold. Below the diagonal, a policy misses the target that its threshold states."""
+    shown = policies[policies["policy"].isin(names)]
+    low, high = shown["accuracy"].min(), shown["accuracy"].max()
+    margin = max(0.02, 0.08 * (high - low))
+    ax.fill_between([0, 1], 0, [0, 1], color=GREY, alpha=0.15, lw=0, label="target missed")
+    for name, rows in shown.groupby("policy", sort=False):
+        ax.plot(rows["threshold"], rows["accuracy"], **look(name))
+    percent(ax.xaxis, ax.yaxis)
+    ax.set(
+        xlabel="Threshold, or target accuracy",
+        ylabel="Accuracy",
+        xlim=(0, 1),
+        ylim=(low - margin, high + margin),
+    )
+    legend_beside(ax)
+
+
+@plot("exits")
+def exit_shares(exits: pd.DataFrame, ax: Axes, policy: str = "confidence") -> None:
+    """The share of samples that leave at each layer, at every threshold."""
+    rows = rows_with(exits, "policy", policy)
+    varied = "threshold" if rows["threshold"].notna().any() else "setting"
+    shares = rows.fillna({varied: 0}).pivot(index=varied, columns="layer", values="share")
+    mesh = ax.pcolormesh(shares.columns, shares.index, shares, cmap="Blues", vmin=0, vmax=1, rasterized=True)
+    percent(ax.figure.colorbar(mesh, ax=ax, label="Share leaving").ax.yaxis)
+    layer_axis(ax, rows)
+    ax.set(ylabel=varied.capitalize(), title=policy)
+    ax.grid(False)
+
+
+@plot("compare_policies")
+def model_comparison(policies: pd.DataFrame, ax: Axes, x: str = "macs", policy: str = "pcee") -> None:
+    """Each model's error against `macs` or `mean_layers`: under `policy`, cut at each exit, and with the oracle."""
+    policies = _cost_axis(ax, policies, x).assign(error=1 - policies["accuracy"])
+    for (model, rows), colour in zip(policies.groupby("model", sort=False), cycle(COLOURS[:-1])):
+        swept, cuts, oracle = (rows[rows["policy"] == name] for name in (policy, "static", "oracle"))
+        ax.fill_between(
+            swept["x"],
+            *(swept["error"] + side * swept["accuracy_sd"] for side in (-1, 1)),
+            color=colour,
+            alpha=0.2,
+            lw=0,
+        )
+        ax.plot(swept["x"], swept["error"], color=colour, label=short(model))
+        ax.plot(cuts["x"], cuts["error"], "s:", color=colour, lw=0.8)
+        ax.plot(oracle["x"], oracle["error"], "*", color=colour, ms=9)
+    for marks, label in (("-", policy), ("s:", "cut at one exit"), ("*", "oracle")):
+        ax.plot([], [], marks, color=GREY, label=label)
+    if x == "macs":
+        front = policies[policies["pareto"]]
+        ax.plot(front["x"], front["error"], ".", color=BLACK, ms=2, label="Pareto front, any policy")
+    percent(ax.yaxis)
+    ax.set_ylabel("Error")
+    legend_beside(ax)

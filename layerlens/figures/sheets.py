@@ -1,0 +1,210 @@
+"""The figures that `layerlens figures` writes: plots laid out on a page. A new one is one function here."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import pandas as pd
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+
+from layerlens.figures import anytime_prediction, calibration, exit_policies, timeline
+from layerlens.figures.style import spread
+
+Tables = Mapping[str, pd.DataFrame]
+Draw = Callable[[Figure, pd.DataFrame, Tables], None]
+
+
+@dataclass(frozen=True)
+class Sheet:
+    """Drawn from `table`, once `column` has values. `expected` sheets are reported when they cannot be drawn."""
+
+    table: str
+    column: str | None
+    caption: str
+    draw: Draw
+    expected: bool
+
+
+SHEETS: dict[str, Sheet] = {}
+
+
+def sheet(table: str, column: str | None = None, *, expected: bool = True) -> Callable[[Draw], Draw]:
+    """The function's name names the file, and its docstring is the caption."""
+
+    def register(draw: Draw) -> Draw:
+        SHEETS[draw.__name__] = Sheet(table, column, " ".join((draw.__doc__ or "").split()), draw, expected)
+        return draw
+
+    return register
+
+
+def panels(
+    figure: Figure, count: int, columns: int = 3, size: tuple[float, float] = (3.7, 3.1), **shared: Any
+) -> list[Axes]:
+    columns = min(columns, count)
+    rows = -(-count // columns)
+    figure.set_size_inches(size[0] * columns, size[1] * rows)
+    axes = figure.subplots(rows, columns, squeeze=False, **shared).ravel().tolist()
+    for unused in axes[count:]:
+        unused.remove()
+    return axes[:count]
+
+
+def _each(
+    figure: Figure, draw: Callable[..., Axes], frame: pd.DataFrame, variants: Sequence[Any], **layout: Any
+) -> list[Axes]:
+    """One panel per variant of a plot, with the legend in the first only."""
+    axes = panels(figure, len(variants), **layout)
+    for ax, variant in zip(axes, variants, strict=True):
+        legend = draw(frame, variant, ax=ax).get_legend()
+        if legend and ax is not axes[0]:
+            legend.remove()
+    return axes
+
+
+def _wide(figure: Figure) -> Axes:
+    return panels(figure, 1, size=(6.6, 3.7))[0]
+
+
+def _shared_legend(figure: Figure, ax: Axes) -> None:
+    handles, labels = ax.get_legend_handles_labels()
+    if legend := ax.get_legend():
+        legend.remove()
+    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels))
+
+
+@sheet("layers", "accuracy")
+def accuracy(figure: Figure, layers: pd.DataFrame, tables: Tables) -> None:
+    """Accuracy and mean confidence at each layer."""
+    own = tables["baseline"]["accuracy"].iloc[0] if "baseline" in tables else None
+    calibration.accuracy(layers, baseline=own, ax=figure.subplots())
+
+
+@sheet("layers", "ece")
+def temperature_scaling(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
+    """Calibration error and log loss, before and after a temperature per layer is fitted on the calibration split."""
+    _each(figure, calibration.scaling, layers, ("ece", "nll"), size=(4.4, 3.1))
+
+
+@sheet("reliability")
+def reliability(figure: Figure, bins: pd.DataFrame, _: Tables) -> None:
+    """Accuracy within each bin of confidence, with the count of samples above it."""
+    layers = spread(bins["layer"].nunique(), 12)
+    axes = _each(
+        figure, calibration.reliability, bins, layers, columns=4, size=(2.35, 2.35), sharex=True, sharey=True
+    )
+    for position, ax in enumerate(axes):
+        ax.set(xlabel="Confidence" * (position >= len(axes) - 4), ylabel="Accuracy" * (position % 4 == 0))
+        ax.tick_params(labelbottom=position >= len(axes) - 4)
+    _shared_legend(figure, axes[0])
+
+
+@sheet("decision_layers", "sbw")
+def decisions(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
+    """Left: how often a prediction that has stood for three layers is wrong, with the count of samples above.
+    Right: where predictions settle, settle on the truth (ECSL), or settle while never being right (AWF)."""
+    left, right = panels(figure, 2, size=(4.4, 3.2))
+    timeline.stable_but_wrong(layers, ax=left)
+    timeline.decision_distribution(layers, ax=right)
+
+
+@sheet("decision_layers")
+def cumulative_decisions(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
+    """The share of samples whose prediction has begun a run of k + 1 layers."""
+    timeline.cumulative_decisions(layers, ax=figure.subplots())
+
+
+@sheet("flips")
+def flips(figure: Figure, samples: pd.DataFrame, _: Tables) -> None:
+    """How often a sample's prediction changes, where it first does, and how long it stands."""
+    _each(figure, timeline.flip_histogram, samples, ("flips", "first_flip", "max_run"), size=(3, 2.6))
+
+
+@sheet("decision_classes")
+def decisions_by_class(figure: Figure, classes: pd.DataFrame, _: Tables) -> None:
+    """Where each class's predictions settle, on average."""
+    height = 1.3 + 0.17 * min(classes["label"].nunique(), timeline.MAX_CLASSES)
+    timeline.decisions_by_class(classes, ax=panels(figure, 1, size=(5.2, height))[0])
+
+
+@sheet("policies", "accuracy")
+def frontier(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
+    """Accuracy against cost for every exit policy. `static` cuts the model short, and is the line to beat."""
+    exit_policies.frontier(policies, ax=_wide(figure))
+
+
+@sheet("policies", "accuracy")
+def target_accuracy(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
+    """The accuracy that each policy reaches, against its threshold."""
+    exit_policies.target_accuracy(policies, ax=_wide(figure))
+
+
+@sheet("exits")
+def exit_shares(figure: Figure, exits: pd.DataFrame, _: Tables) -> None:
+    """Where samples leave as the threshold rises."""
+    names = [name for name in ("confidence", "pcee") if name in set(exits["policy"])]
+    _each(figure, exit_policies.exit_shares, exits, names, size=(4.4, 3.2))
+
+
+@sheet("anytime")
+def anytime(figure: Figure, methods: pd.DataFrame, _: Tables) -> None:
+    """The softmax, the product of the exits so far, and the most confident exit so far (caching).
+    Overthinking is the share of samples that an earlier exit had right and this one has wrong."""
+    metrics = ("accuracy", "overthinking", "hindsight_improvability", "gain_per_cost", "entropy", "ece")
+    _shared_legend(figure, _each(figure, anytime_prediction.anytime, methods, metrics)[0])
+
+
+@sheet("monotonicity")
+def monotonicity(figure: Figure, drops: pd.DataFrame, _: Tables) -> None:
+    """How often the true class's probability falls from one exit to a later one."""
+    anytime_prediction.monotonicity(drops, ax=figure.subplots())
+
+
+@sheet("trajectories")
+def trajectories(figure: Figure, samples: pd.DataFrame, _: Tables) -> None:
+    """The true class's probability at each exit, for the same few samples."""
+    _each(figure, anytime_prediction.trajectories, samples, samples["method"].unique())
+
+
+@sheet("sets")
+def sets(figure: Figure, methods: pd.DataFrame, _: Tables) -> None:
+    """Prediction sets at each exit. Consistency is the share of a set that was in all of the earlier ones."""
+    _shared_legend(
+        figure, _each(figure, anytime_prediction.sets, methods, ("coverage", "size", "consistency"))[0]
+    )
+
+
+@sheet("intervals", expected=False)
+def regression_bands(figure: Figure, intervals: pd.DataFrame, _: Tables) -> None:
+    """Confidence sequences at several exits. An empty set is the sign of an unfamiliar input."""
+    layers = spread(intervals["layer"].nunique(), 4)
+    _shared_legend(
+        figure, _each(figure, anytime_prediction.bands, intervals, layers, columns=2, size=(4.4, 2.7))[0]
+    )
+
+
+@sheet("training", expected=False)
+def training(figure: Figure, history: pd.DataFrame, _: Tables) -> None:
+    """Error after each epoch of training."""
+    calibration.training(history, ax=figure.subplots())
+
+
+@sheet("robustness", expected=False)
+def robustness(figure: Figure, changes: pd.DataFrame, _: Tables) -> None:
+    """Accuracy and calibration on corrupted images, against clean ones, with nothing refitted."""
+    left, right = panels(figure, 2, size=(4.8, 3.2))
+    calibration.robustness(changes, "accuracy", ax=left).get_legend().remove()  # type: ignore[union-attr]
+    calibration.robustness(changes, "ece", ax=right)
+
+
+@sheet("compare_policies", "macs", expected=False)
+def error_against_macs(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
+    """Each model's error against its compute. A band is one standard deviation over seeds."""
+    exit_policies.model_comparison(policies, "macs", ax=_wide(figure))
+
+
+@sheet("compare_policies", expected=False)
+def error_against_layers(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
+    """Each model's error against the mean number of exits that a sample passes."""
+    exit_policies.model_comparison(policies, "mean_layers", ax=_wide(figure))

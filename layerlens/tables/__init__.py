@@ -1,0 +1,47 @@
+"""From a trace to tidy DataFrames, on its `test` split. Each table is the function of its name."""
+
+from layerlens.tables.anytime_prediction import anytime, anytime_samples, monotonicity, trajectories
+from layerlens.tables.calibration import baseline, layers, reliability, training
+from layerlens.tables.comparison import compare_layers, compare_policies, equal_cost
+from layerlens.tables.corruption import robustness, robustness_decisions, robustness_policies
+from layerlens.tables.coverage import intervals, sets
+from layerlens.tables.exit_policies import exits, operating_points, policies
+from layerlens.tables.saving import analyze, compare
+from layerlens.tables.timeline import (
+    decision_classes,
+    decision_layers,
+    decision_summary,
+    decisions,
+    flip_summary,
+    flips,
+)
+
+__all__ = [
+    "analyze",
+    "anytime",
+    "anytime_samples",
+    "baseline",
+    "compare",
+    "compare_layers",
+    "compare_policies",
+    "decision_classes",
+    "decision_layers",
+    "decision_summary",
+    "decisions",
+    "equal_cost",
+    "exits",
+    "flip_summary",
+    "flips",
+    "intervals",
+    "layers",
+    "monotonicity",
+    "operating_points",
+    "policies",
+    "reliability",
+    "robustness",
+    "robustness_decisions",
+    "robustness_policies",
+    "sets",
+    "training",
+    "trajectories",
+]

@@ -1,0 +1,94 @@
+"""What each exit policy achieves and costs, at every threshold."""
+
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from layerlens.analysis.policies import POLICIES, Calibration
+from layerlens.analysis.sweep import THRESHOLDS, totals_by_exit
+from layerlens.errors import require_choice
+from layerlens.tables.registry import Omissions, listed, table
+from layerlens.trace import Trace
+
+Names = str | Iterable[str] | None
+
+
+def outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.ndarray]:
+    """One policy's rows, and the share of samples leaving at each exit in each row."""
+    require_choice("policy", name, POLICIES)
+    return trace.cached(("policy", name, split), lambda: _outcomes(trace, name, split))
+
+
+def _outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.ndarray]:
+    kind, rows = POLICIES[name], trace.required_rows(split)
+    rules = kind.fit(Calibration(trace.readings("cal", labelled=True), len(trace.classes)))
+    readings = (getattr(trace, kind.transform)() if kind.transform else trace).readings(split)
+    flags = [readings.label_rank == 0, (readings.label_rank >= 0) & (readings.label_rank < 5)]
+    totals = [totals_by_exit(rule.score(readings), THRESHOLDS, flags) for rule in rules]
+    leaving, top1, top5 = np.concatenate(totals, axis=1)
+    shares, labelled = leaving / len(rows), trace.has_answer[rows].sum() or np.nan
+    thresholds = THRESHOLDS if kind.has_threshold else np.array([np.nan])
+    prices = np.repeat([trace.relative_costs(rule.heads) for rule in rules], len(thresholds), axis=0)
+    frame = pd.DataFrame(
+        {
+            "policy": name,
+            "threshold": np.tile(thresholds, len(rules)),
+            "setting": np.repeat([float(rule.setting) for rule in rules], len(thresholds)),
+            "accuracy": top1.sum(axis=1) / labelled,
+            "top5": top5.sum(axis=1) / labelled,
+            "mean_layers": shares @ np.arange(1, len(trace.layers) + 1),
+            "cost": (shares * prices).sum(axis=1),
+        }
+    )
+    met = (frame["accuracy"] >= frame["threshold"]).astype("boolean")
+    undefined = frame[["accuracy", "threshold"]].isna().any(axis=1)
+    macs = frame["cost"] * (trace.costs.plain if trace.costs.unit in ("MACs", "imported") else np.nan)
+    return frame.assign(macs=macs, target_met=met.mask(undefined), deployable=kind.deployable), shares
+
+
+@table("policies")
+def policies(trace: Trace, *, policy: Names = None, split: str = "test") -> pd.DataFrame:
+    """One row per policy and threshold. `target_met` says whether the accuracy reached the threshold."""
+    omissions, frames = Omissions(), []
+    for name in listed(policy, POLICIES):
+        with omissions.attempt(name):
+            frames.append(outcomes(trace, name, split)[0])
+    return omissions.join(frames)
+
+
+@table("policies")
+def exits(trace: Trace, *, policy: Names = None) -> pd.DataFrame:
+    """One row per policy, threshold and layer: the share of samples that leave there."""
+    omissions, frames = Omissions(), []
+    for name in listed(policy, POLICIES):
+        with omissions.attempt(name):
+            rows, shares = outcomes(trace, name, "test")
+            keys = rows.loc[rows.index.repeat(len(trace.layers)), ["policy", "threshold", "setting"]]
+            layer = np.tile(np.arange(len(trace.layers)), len(rows))
+            frames.append(keys.assign(layer=layer, name=np.array(trace.layers)[layer], share=shares.ravel()))
+    return omissions.join(frames)
+
+
+def best_on_cal(trace: Trace, name: str, allowed: str, order: list[str]) -> pd.DataFrame:
+    """The `test` row of the policy's setting that is first in `order` among those `allowed` on `cal`, if any."""
+    trace.required_rows("cal", labelled=True)
+    on_cal = outcomes(trace, name, "cal")[0].assign(error=lambda rows: 1 - rows["accuracy"])
+    best = on_cal.query(allowed).sort_values(order, kind="stable").head(1)
+    return (
+        outcomes(trace, name, "test")[0]
+        .loc[best.index]
+        .assign(cal_accuracy=best["accuracy"], cal_cost=best["cost"])
+    )
+
+
+@table("policies")
+def operating_points(trace: Trace, *, max_drop: float = 0.01) -> pd.DataFrame:
+    """One row per policy: its cheapest setting within `max_drop` of the last layer on `cal`, measured on `test`."""
+    trace.required_rows("cal", labelled=True)
+    floor = (trace.readings("cal", labelled=True).label_rank[-1] == 0).mean() - max_drop - 1e-12
+    # A policy on a transform would cost another pass over the logits of `cal`.
+    names = [name for name, kind in POLICIES.items() if kind.deployable and not kind.transform]
+    return pd.concat(
+        [best_on_cal(trace, name, f"accuracy >= {floor}", ["cost"]) for name in names], ignore_index=True
+    )

@@ -1,0 +1,81 @@
+"""The tables that `analyze` writes. A new one is one function with the `@table` decorator."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import wraps
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import pandas as pd
+
+from layerlens.errors import LayerlensError, NotApplicable
+from layerlens.trace import BaseTrace, Trace
+
+GROUPS = ("calibration", "decisions", "policies", "anytime", "sets")
+
+Function = TypeVar("Function", bound=Callable[..., pd.DataFrame])
+
+
+@dataclass(frozen=True)
+class Table:
+    group: str
+    compute: Callable[..., pd.DataFrame]
+    applies: Callable[[Any], bool]
+
+
+TABLES: dict[str, Table] = {}
+
+
+def table(
+    group: str, *, regression: bool = False, when: Callable[[Any], Any] = lambda _: True
+) -> Callable[[Function], Function]:
+    """`regression` tables take either kind of trace. `analyze` only tries a table `when` it has something to show."""
+
+    def register(function: Function) -> Function:
+        kind = BaseTrace if regression else Trace
+
+        @wraps(function)
+        def compute(trace: Any, *arguments: Any, **options: Any) -> pd.DataFrame:
+            if not isinstance(trace, BaseTrace):
+                raise LayerlensError(
+                    f"Expected a trace, as from layerlens.load(run), but got {type(trace).__name__}."
+                )
+            if not isinstance(trace, kind):
+                raise NotApplicable("it is for classifiers, and this is a regression trace")
+            trace.required_rows("test")
+            return function(trace, *arguments, **options)
+
+        TABLES[function.__name__] = Table(
+            group, compute, lambda trace: isinstance(trace, kind) and bool(when(trace))
+        )
+        return cast(Function, compute)
+
+    return register
+
+
+class Omissions(dict[str, str]):
+    """The parts of a table that do not apply to a trace, with the reasons. They go in `attrs["left_out"]`."""
+
+    @contextmanager
+    def attempt(self, part: str) -> Iterator[None]:
+        try:
+            yield
+        except NotApplicable as reason:
+            self[part] = str(reason)
+
+    def join(self, frames: list[pd.DataFrame]) -> pd.DataFrame:
+        if not frames:
+            raise NotApplicable(next(iter(self.values()), "nothing was asked for"))
+        frame = pd.concat(frames, ignore_index=True)
+        frame.attrs["left_out"] = dict(self)
+        return frame
+
+
+def by_layer(trace: BaseTrace, **columns: Any) -> pd.DataFrame:
+    return pd.DataFrame({"layer": np.arange(len(trace.layers)), "name": trace.layers, **columns})
+
+
+def listed(names: Any, everything: Any) -> list[Any]:
+    """One name, several, or with None all of them."""
+    return list(everything if names is None else [names] if np.isscalar(names) else names)

@@ -1,0 +1,244 @@
+"""The findings of an analysis in plain words. Every number is read from its tables."""
+
+import textwrap
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+
+import numpy as np
+import pandas as pd
+
+from layerlens.tables.saving import Analysis
+from layerlens.trace import BaseTrace, Trace
+
+Tables = Mapping[str, pd.DataFrame]
+
+WIDTH = 100
+MAX_ROWS = 12
+WINDOW = 2
+
+
+def _layer(row: pd.Series) -> str:
+    return f"layer {row['layer']} ({row['name']})"
+
+
+def _decisions(tables: Tables) -> Iterator[str]:
+    overall = tables["decision_summary"].set_index("k").loc[WINDOW]
+    by_layer = tables["decision_layers"].query(f"k == {WINDOW}")
+    if overall["never_stable"] < 0.5:
+        half = by_layer[by_layer["cumulative"] >= 0.5].iloc[0]
+        yield f"Half of the samples settle by {_layer(half)}, keeping one prediction for {WINDOW + 1} layers;"
+        yield f"{overall['never_stable']:.1%} never do."
+    else:
+        yield f"{overall['never_stable']:.0%} of the samples never keep one prediction for {WINDOW + 1} layers."
+    if pd.notna(overall["sbw"]):
+        yield f"{overall['sbw']:.0%} are wrong where they settle."
+
+
+def _calibration(tables: Tables) -> Iterator[str]:
+    layers = tables["layers"]
+    worst = layers.loc[layers["ece"].idxmax()]
+    leaning = "overconfident" if worst["confidence"] > worst["accuracy"] else "underconfident"
+    yield f"The worst calibrated is {_layer(worst)}: {leaning}, with ECE {worst['ece']:.1%}."
+    if layers["ece_scaled"].notna().any():
+        yield f"After temperature scaling, the largest ECE is {layers['ece_scaled'].max():.1%}."
+    if len(bound := layers.loc[layers["temperature_at_bound"], "layer"]):
+        yield f"The temperature ended at its bound at layer {', '.join(map(str, bound))}: do not rely on it there."
+    if "baseline" in tables:
+        yield f"The model's own classifier has accuracy {tables['baseline']['accuracy'].iloc[0]:.1%}."
+
+
+def describe_policy(row: pd.Series) -> str:
+    if pd.notna(row["threshold"]):
+        return f"`{row['policy']}` at {row['threshold']:.2f}"
+    own = {
+        "static": f"a plain cut at layer {row['setting']:.0f}",
+        "budgeted": f"`budgeted` at q = {row['setting']:.2f}",
+    }
+    return own.get(row["policy"], f"`{row['policy']}`")
+
+
+def _exits(tables: Tables) -> Iterator[str]:
+    best, policies = (
+        tables["operating_points"].sort_values("cal_cost", kind="stable").iloc[0],
+        tables["policies"],
+    )
+    full = policies.query("policy == 'static'")["accuracy"].iloc[-1]
+    if pd.notna(full):
+        yield f"The cheapest way to stay within a point of the last layer on `cal` is {describe_policy(best)}."
+        yield f"On `test` it has accuracy {best['accuracy']:.1%}, against {full:.1%}, at {best['cost']:.0%} of the cost."
+        pcee = policies.query(f"policy == 'pcee' and threshold <= {full}")
+        yield f"PCEE misses {(~pcee['target_met']).sum()} of the {len(pcee)} targets that the last layer meets."
+
+
+def _anytime(tables: Tables) -> Iterator[str]:
+    last = tables["anytime"].groupby("method").last()
+    falls = tables["monotonicity"].query("drop == 0.2").set_index("method")["share"]
+    yield f"{last['overthinking']['softmax']:.1%} of the samples are right at some layer but wrong at the last."
+    yield f"The true class's probability falls by over 0.2 for {falls['softmax']:.1%}" + (
+        "," if "product" in falls else "."
+    )
+    if "product" in falls:
+        yield f"or {falls['product']:.1%} with the product, whose final accuracy is {last['accuracy']['product']:.1%}."
+
+
+def _sets(tables: Tables) -> Iterator[str]:
+    sets = tables["sets"]
+    results = [
+        f"`{method}` "
+        + (f"{rows['coverage'].min():.1%} " if rows["coverage"].notna().any() else "")
+        + f"({rows['size'].mean():.3g})"
+        for method, rows in sets.groupby("method", sort=False)
+    ]
+    yield f"Asked for {sets['level'].iloc[0] * 100:g}%, the lowest coverage at any layer (and the mean size):"
+    yield f"{', '.join(results)}."
+
+
+def _corruptions(tables: Tables) -> Iterator[str]:
+    last = tables["robustness"].groupby(["corruption", "severity"], as_index=False).last()
+    changes = [
+        f"{row.corruption} {row.severity}: {100 * row.accuracy_change:+.1f}" for row in last.itertuples()
+    ]
+    yield f"The last layer's accuracy changes, in points, by {', '.join(changes)}."
+
+
+# Each finding's heading, the table and column that it needs, and its sentences.
+FINDINGS: list[tuple[str, str, str, Callable[[Tables], Iterator[str]]]] = [
+    ("Decisions", "decision_summary", "k", _decisions),
+    ("Confidence", "layers", "ece", _calibration),
+    ("Exits", "operating_points", "cost", _exits),
+    ("Anytime", "anytime", "method", _anytime),
+    ("Sets", "sets", "method", _sets),
+    ("Corruptions", "robustness", "severity", _corruptions),
+]
+
+
+def findings(tables: Tables) -> dict[str, str]:
+    found = {
+        title: " ".join(write(tables))
+        for title, name, column, write in FINDINGS
+        if column in tables.get(name, ())
+    }
+    return {title: text for title, text in found.items() if text}
+
+
+def grid(frame: pd.DataFrame, formats: Mapping[str, tuple[str, str]]) -> str:
+    """The columns of `frame` that `formats` gives a heading and a format for."""
+    columns = [
+        [heading, *("-" if pd.isna(value) else format(value, spec) for value in frame[name])]
+        for name, (heading, spec) in formats.items()
+        if name in frame
+    ]
+    specs = [spec for name, (_, spec) in formats.items() if name in frame]
+    padded = [
+        [(cell.ljust if spec == "s" else cell.rjust)(max(map(len, column))) for cell in column]
+        for column, spec in zip(columns, specs, strict=True)
+    ]
+    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
+
+
+def _layer_grid(tables: Tables) -> list[str]:
+    parts = [tables["layers"]] if "layers" in tables else []
+    if "decision_layers" in tables:
+        parts.append(tables["decision_layers"].query(f"k == {WINDOW}").reset_index(drop=True))
+    if not parts:
+        return []
+    frame = pd.concat(parts, axis=1).loc[:, lambda joined: ~joined.columns.duplicated()]
+    frame = frame.iloc[np.unique(np.linspace(0, len(frame) - 1, MAX_ROWS).round().astype(int))]
+    percentages = {"cost": "cost", "accuracy": "accuracy", "ece": "ECE", "ece_scaled": "ECE scaled"}
+    percentages |= {"share": "settle here", "sbw": "of those, wrong"}
+    formats = {"layer": ("layer", "d"), "name": ("name", "s")} | {
+        key: (text, ".1%") for key, text in percentages.items()
+    }
+    return [grid(frame, formats | {"rmse": ("RMSE", ".4g"), "noise_sd": ("noise sd", ".4g")})]
+
+
+def _paragraphs(texts: Mapping[str, str], analysis: Analysis) -> str:
+    by_reason: dict[str, list[str]] = {}
+    for part, reason in analysis.left_out.items():
+        by_reason.setdefault(reason, []).append(part)
+    left_out = " ".join(f"{', '.join(parts)} ({reason})." for reason, parts in by_reason.items())
+    texts = {**texts, "Left out": left_out, "Tables": str(analysis.folder)}
+    options = {"subsequent_indent": " " * 13, "break_long_words": False, "break_on_hyphens": False}
+    return "\n".join(
+        textwrap.fill(f"{title:<13}{text}", WIDTH, **options) for title, text in texts.items() if text
+    )  # type: ignore[arg-type]
+
+
+def headline(trace: BaseTrace) -> str:
+    facts = [trace.provenance["model"]] if "model" in trace.provenance else []
+    if (probe := trace.provenance.get("probe")) not in (None, "own"):
+        facts.append(f"{probe} probes")
+    facts.append(
+        f"{len(trace.layers)} layers"
+        + (f", {len(trace.classes):,} classes" if isinstance(trace, Trace) else "")
+    )
+    tested = len(trace.rows("test"))
+    unlabelled = tested - len(trace.rows("test", labelled=True))
+    return f"{', '.join(facts)}, {tested:,} test samples" + (
+        f" ({unlabelled:,} unlabelled)" if unlabelled else ""
+    )
+
+
+def summarise(trace: BaseTrace, analysis: Analysis) -> str:
+    """One screen about one run."""
+    parts = [f"{trace.path}: {headline(trace)}", *_layer_grid(analysis.tables)]
+    return "\n\n".join([*parts, _paragraphs(findings(analysis.tables), analysis)])
+
+
+def summarise_comparison(analysis: Analysis) -> str:
+    parts, tables = [], analysis.tables
+    if "compare_layers" in tables:
+        last = tables["compare_layers"].drop_duplicates("model", keep="last")
+        columns = {"accuracy": "last layer's accuracy", "accuracy_sd": "sd", "ece": "ECE", "ece_sd": "sd"}
+        parts.append(
+            grid(
+                last,
+                {"model": ("model", "s"), "runs": ("runs", "d")}
+                | {k: (v, ".2%") for k, v in columns.items()},
+            )
+        )
+    if "equal_cost" in tables:
+        chosen = (
+            tables["equal_cost"].query("chosen").assign(spent=lambda rows: rows["macs"] / rows["small_macs"])
+        )
+        formats = {"small_model": ("small, in full", "s"), "small_accuracy": ("accuracy", ".2%")}
+        formats |= {
+            "model": ("large, with exits", "s"),
+            "policy": ("policy", "s"),
+            "accuracy": ("accuracy", ".2%"),
+        }
+        formats |= {"accuracy_sd": ("sd", ".2%"), "spent": ("of small's cost", ".1%")}
+        parts.append(
+            f"At the small model's cost, with policy and threshold chosen on `cal`:\n{grid(chosen, formats)}"
+        )
+    texts = {}
+    if "compare_policies" in tables:
+        front = tables["compare_policies"].query("pareto")["model"].value_counts()
+        texts["Pareto front"] = (
+            ", ".join(f"{count} points from {model}" for model, count in front.items()) + "."
+        )
+    return "\n\n".join([*parts, _paragraphs(texts, analysis)])
+
+
+def show_sets(frame: pd.DataFrame, limit: int | None) -> str:
+    """The rows of `prediction_sets(...).frame()`, for the first `limit` samples."""
+    samples, lines = frame.groupby("sample_id", sort=False), []
+    for sample_id, rows in islice(samples, limit):
+        if "classes" in rows:
+            truth, shown = (
+                rows["label"].iloc[0],
+                [", ".join(classes) or "empty" for classes in rows["classes"]],
+            )
+        else:
+            truth = rows["target"].iloc[0]
+            shown = [
+                "empty" if row.empty else f"{row.lower:.4g} to {row.upper:.4g}" for row in rows.itertuples()
+            ]
+        formats = {"layer": ("layer", "d"), "name": ("name", "s"), "shown": ("set", "s")}
+        lines.append(f"Sample {sample_id}" + (f", truly {truth}" if pd.notna(truth) else ""))
+        lines.append(grid(rows.assign(shown=shown), formats) + "\n")
+    if limit and len(samples) > limit:
+        lines.append(
+            f"And {len(samples) - limit:,} more. Name samples by their ids, or write them all with -o FILE."
+        )
+    return "\n".join(lines).rstrip()
