@@ -28,9 +28,7 @@ def __getattr__(name: str) -> Any:
     if name in ("analysis", "figures", "tables"):
         return import_module(f"layerlens.{name}")
     if name in __all__:
-        return getattr(
-            import_module("layerlens.sets" if name == "prediction_sets" else "layerlens.trace"), name
-        )
+        return getattr(import_module("layerlens.sets" if name == "prediction_sets" else "layerlens.trace"), name)
     raise AttributeError(f"module 'layerlens' has no attribute {name!r}")
 
 

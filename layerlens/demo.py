@@ -22,9 +22,7 @@ class DigitsNet(nn.Sequential):
     def __init__(self) -> None:
         super().__init__()
         for block in range(BLOCKS):
-            convolution = nn.Conv2d(
-                WIDTH if block else 1, WIDTH, 3, stride=2 if block == BLOCKS // 2 else 1, padding=1
-            )
+            convolution = nn.Conv2d(WIDTH if block else 1, WIDTH, 3, stride=2 if block == BLOCKS // 2 else 1, padding=1)
             self.add_module(f"block{block}", nn.Sequential(convolution, nn.BatchNorm2d(WIDTH), nn.ReLU()))
         self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTH, 10))
 
@@ -42,9 +40,7 @@ def extract_digits(output: str | Path, *, overwrite: bool = False) -> BaseTrace:
             folder = Path(temporary, "digits", "train" if trains[row] else "test", str(label))
             folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / f"{row}.png")
-        return extract(
-            network, Path(temporary, "digits"), output, image_size=8, mean=[0], std=[1], overwrite=overwrite
-        )
+        return extract(network, Path(temporary, "digits"), output, image_size=8, mean=[0], std=[1], overwrite=overwrite)
 
 
 def _trained(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:

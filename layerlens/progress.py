@@ -29,6 +29,7 @@ def progress(description: str, total: int | None, unit: str) -> Iterator[Callabl
         TimeRemainingColumn(elapsed_when_finished=True),
         console=console,
         refresh_per_second=2,
+        speed_estimate_period=600,
         redirect_stdout=False,
     )
     task = bar.add_task(description, total=total)

@@ -37,9 +37,7 @@ def _calibration(trace: Trace, seed: int) -> CalibrationPasses:
             logits, labelled = (logits, block.rows) if known.all() else (logits[:, known], block.rows[known])
             return function(logits, trace.labels[labelled], keys[labelled]) if len(labelled) else None
 
-        return np.concatenate(
-            [part for part in trace.map_blocks(of_block, "cal") if part is not None], axis=1
-        )
+        return np.concatenate([part for part in trace.map_blocks(of_block, "cal") if part is not None], axis=1)
 
     return CalibrationPasses(gather, trace.labels[rows], keys[rows], len(trace.layers), len(trace.classes))
 
@@ -59,14 +57,13 @@ class PredictionSets:
 
     def mask(self, split: str | None = "test") -> np.ndarray:
         """Booleans of shape (layers, samples, classes): whether the class is in the set."""
-        return self.trace.assemble(
-            lambda logits, rows: self.rule.members(logits, self.keys[rows]), split, bool
-        )
+        return self.trace.assemble(lambda logits, rows: self.rule.members(logits, self.keys[rows]), split, bool)
 
     def frame(self, sample_ids: Iterable[Any] | None = None) -> pd.DataFrame:
         """One row per sample and layer, with the names of the classes in its set. By default, all of `test`."""
         trace, rows = self.trace, _rows_of(self.trace, sample_ids)
-        names, found = np.array(trace.classes, object), {}
+        names = np.array(trace.classes, object)
+        found: dict[int, list[list[str]]] = {}
         for part, mask in self._masks(rows):
             by_sample = mask.swapaxes(0, 1)
             found |= {
@@ -74,7 +71,7 @@ class PredictionSets:
                 for row, masks in zip(part, by_sample, strict=True)
             }
         frame = _sample_layers(trace, rows)
-        frame["label"] = np.repeat(np.append(names, None)[trace.labels[rows]], len(trace.layers))
+        frame["label"] = np.repeat(np.array([*names, None])[trace.labels[rows]], len(trace.layers))
         frame["classes"] = [members for row in rows for members in found[row]]
         return frame.assign(size=frame["classes"].map(len))
 
@@ -85,9 +82,7 @@ class PredictionSets:
             here = wanted[block.rows]
             return block.rows[here], self.rule.members(logits[:, here], self.keys[block.rows[here]])
 
-        return self.trace.map_blocks(
-            of_block, [block for block in self.trace.blocks if wanted[block.rows].any()]
-        )
+        return self.trace.map_blocks(of_block, [block for block in self.trace.blocks if wanted[block.rows].any()])
 
 
 @dataclass(frozen=True)
@@ -135,23 +130,17 @@ def fit_sets(trace: Trace, method: str, alpha: float, seed: int) -> PredictionSe
     require_choice("method", method, SET_METHODS)
     if method == "avcs":
         trace.require_raw("AVCS")
-    rule = trace.cached(
-        ("sets", method, alpha, seed), lambda: SET_METHODS[method](_calibration(trace, seed), alpha)
-    )
+    rule = trace.cached(("sets", method, alpha, seed), lambda: SET_METHODS[method](_calibration(trace, seed), alpha))
     return PredictionSets(trace, rule, _keys(trace, seed))
 
 
-def fit_intervals(
-    trace: RegressionTrace, method: str, alpha: float, sequences: int, seed: int
-) -> PredictionIntervals:
+def fit_intervals(trace: RegressionTrace, method: str, alpha: float, sequences: int, seed: int) -> PredictionIntervals:
     require_choice("method", method, INTERVAL_METHODS)
     mean, sd = trace.mean, np.sqrt(trace.variance + trace.noise[:, None])
     if method == "avcs":
         if sequences < 1:
             raise LayerlensError(f"Expected at least 1 sequence, but got {sequences}.")
-        bounds = intervals.avcs_intervals(
-            mean, trace.variance, trace.noise, _keys(trace, seed), alpha, sequences
-        )
+        bounds = intervals.avcs_intervals(mean, trace.variance, trace.noise, _keys(trace, seed), alpha, sequences)
         return PredictionIntervals(trace, bounds, {"sequences": sequences})
     if method == "nested":
         rows = trace.required_rows("cal", labelled=True)
@@ -168,9 +157,7 @@ def _rows_of(trace: BaseTrace, sample_ids: Iterable[Any] | None) -> np.ndarray:
     wanted = [str(name) for name in ([sample_ids] if np.isscalar(sample_ids) else sample_ids)]
     rows = pd.Index(trace.ids.astype(str)).get_indexer(wanted)
     if (rows < 0).any():
-        raise LayerlensError(
-            f"The trace has no sample {wanted[rows.argmin()]}. Its ids look like {trace.ids[0]}."
-        )
+        raise LayerlensError(f"The trace has no sample {wanted[rows.argmin()]}. Its ids look like {trace.ids[0]}.")
     return rows
 
 

@@ -37,9 +37,7 @@ def _lumped(total: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return gamma(np.maximum(total, 1), mix(keys, 0)) * (total > 0.5)
 
 
-def _label_log_ratio(
-    logits: np.ndarray, labels: np.ndarray, keys: np.ndarray, setting: Setting
-) -> np.ndarray:
+def _label_log_ratio(logits: np.ndarray, labels: np.ndarray, keys: np.ndarray, setting: Setting) -> np.ndarray:
     """One exit's factor in log R for each sample's label: infinite if the label is out."""
     own, total = _concentration(at_label(logits, labels), *setting), _total(logits, *setting)
     drawn = gamma(np.maximum(own, 1), mix(keys, labels + 1))
@@ -52,9 +50,7 @@ def _log_ratios(cal: CalibrationPasses, settings: Sequence[Sequence[Setting]]) -
 
     def of_block(logits: np.ndarray, labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
         jobs = ((layer, setting) for layer, of_layer in enumerate(settings) for setting in of_layer)
-        return np.array(
-            [_label_log_ratio(logits[at], labels, mix(keys, at), setting) for at, setting in jobs]
-        )
+        return np.array([_label_log_ratio(logits[at], labels, mix(keys, at), setting) for at, setting in jobs])
 
     return np.split(cal.gather(of_block), np.cumsum([len(of_layer) for of_layer in settings[:-1]], dtype=int))
 
@@ -92,9 +88,7 @@ def fit_avcs(cal: CalibrationPasses, alpha: float) -> SetRule:
     candidates = []
     for layer in label_logits:
         room = _highest_cut(np.where(survives, layer, -np.inf), alpha) + shift - 1
-        candidates.append(
-            [(shift, 1 + STEP * step) for step in range(int(np.clip(room / STEP, 0, MAX_STEPS)) + 1)]
-        )
+        candidates.append([(shift, 1 + STEP * step) for step in range(int(np.clip(room / STEP, 0, MAX_STEPS)) + 1)])
     ratios = _log_ratios(cal, candidates)
     current, taus = np.array([of_layer[0] for of_layer in ratios]), [1.0] * cal.layers
     for layer, of_layer in enumerate(ratios):
@@ -104,14 +98,10 @@ def fit_avcs(cal: CalibrationPasses, alpha: float) -> SetRule:
                 current[layer] = of_layer[step - 1]
                 break
             taus[layer] += STEP
-    return SetRule(
-        lambda logits, keys: members(logits, keys, shift, taus, alpha), {"shift": shift, "tau": taus}
-    )
+    return SetRule(lambda logits, keys: members(logits, keys, shift, taus, alpha), {"shift": shift, "tau": taus})
 
 
-def members(
-    logits: np.ndarray, keys: np.ndarray, shift: float, taus: Sequence[float], alpha: float
-) -> np.ndarray:
+def members(logits: np.ndarray, keys: np.ndarray, shift: float, taus: Sequence[float], alpha: float) -> np.ndarray:
     """The running intersection of the sets, as a mask of the logits' shape."""
     _, samples, classes = logits.shape
     mask = np.zeros((len(logits), samples * classes), bool)
@@ -125,6 +115,7 @@ def members(
         others = _lumped(total - np.bincount(sample, own, samples), layer_keys)
         drawn_total = np.bincount(sample, drawn, samples) + others
         log_ratio += np.log(own / drawn * (drawn_total / np.maximum(total, 1))[sample])
-        alive, log_ratio = (values[log_ratio <= -np.log(alpha)] for values in (alive, log_ratio))
+        inside = log_ratio <= -np.log(alpha)
+        alive, log_ratio = alive[inside], log_ratio[inside]
         mask[layer, alive] = True
     return mask.reshape(logits.shape)

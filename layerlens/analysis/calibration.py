@@ -79,9 +79,7 @@ def ece(confidence: Any, correct: Any, bins: int = 15, *, binning: Binning = "wi
 def _as_fractions(values: Any, count: int | None, name: str) -> np.ndarray:
     column = as_column(values, count, name)
     if not len(column) or column.dtype.kind not in "biuf":
-        raise LayerlensError(
-            f"Expected {name} to hold numbers, but got {len(column)} of type {column.dtype}."
-        )
+        raise LayerlensError(f"Expected {name} to hold numbers, but got {len(column)} of type {column.dtype}.")
     if not (column.min() >= 0 and column.max() <= 1):
         raise LayerlensError(
             f"Expected {name} to lie between 0 and 1, but it runs from {column.min()} to {column.max()}."

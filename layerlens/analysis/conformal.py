@@ -62,28 +62,20 @@ def _rank(count: int, alpha: float) -> int:
 
 def require_level(alpha: float) -> None:
     if not 0 < alpha < 1:
-        raise LayerlensError(
-            f"alpha must lie between 0 and 1, as 0.05 does for 95% coverage, but it is {alpha}."
-        )
+        raise LayerlensError(f"alpha must lie between 0 and 1, as 0.05 does for 95% coverage, but it is {alpha}.")
 
 
 def require_enough(count: int, alpha: float) -> None:
     if _rank(count, alpha) > count:
         needed = ceil(1 / Fraction(str(alpha))) - 1
-        raise NotApplicable(
-            f"coverage {1 - alpha:g} needs {needed:,} labelled `cal` samples, and there are {count:,}"
-        )
+        raise NotApplicable(f"coverage {1 - alpha:g} needs {needed:,} labelled `cal` samples, and there are {count:,}")
 
 
-def _raps_scores(
-    logits: np.ndarray, keys: np.ndarray, layer: int
-) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _raps_scores(logits: np.ndarray, keys: np.ndarray, layer: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """One layer's probabilities, the same in descending order, and the score at each place of that order."""
     probabilities = np.exp(log_softmax(logits))
     ordered = np.sort(probabilities, axis=1)[:, ::-1]
-    penalty = RAPS_PENALTY * np.maximum(
-        np.arange(1, logits.shape[1] + 1, dtype=np.float32) - RAPS_FREE_RANKS, 0
-    )
+    penalty = RAPS_PENALTY * np.maximum(np.arange(1, logits.shape[1] + 1, dtype=np.float32) - RAPS_FREE_RANKS, 0)
     return (
         probabilities,
         ordered,
@@ -99,9 +91,7 @@ def fit_raps(cal: CalibrationPasses, alpha: float) -> SetRule:
         probabilities, _, scores = _raps_scores(logits, keys, layer)
         return at_label(scores, (probabilities > at_label(probabilities, labels)[:, None]).sum(axis=1))
 
-    scores = cal.gather(
-        lambda z, y, keys: np.array([label_score(z[at], y, keys, at) for at in range(len(z))])
-    )
+    scores = cal.gather(lambda z, y, keys: np.array([label_score(z[at], y, keys, at) for at in range(len(z))]))
     thresholds = [conformal_threshold(layer, alpha) for layer in scores]
 
     def members(logits: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -124,9 +114,7 @@ def _nested_scores(logits: np.ndarray, temperatures: np.ndarray) -> np.ndarray:
     for layer, out in enumerate(scores):
         weight = 1 - NESTED_MEMORY if layer else 1
         # Floored, so that one exit's masked class does not stay infinitely unlikely and leave no class at all.
-        blend = np.maximum(
-            log_softmax(logits[layer] * np.float32(weight / temperatures[layer]) + blend), -1e4
-        )
+        blend = np.maximum(log_softmax(logits[layer] * np.float32(weight / temperatures[layer]) + blend), -1e4)
         np.subtract(np.float32(NESTED_URGENCY * np.log(len(logits) - layer)), blend, out=out)
         if layer:
             np.maximum(out, scores[layer - 1], out=out)
@@ -137,9 +125,7 @@ def _nested_scores(logits: np.ndarray, temperatures: np.ndarray) -> np.ndarray:
 def fit_nested(cal: CalibrationPasses, alpha: float) -> SetRule:
     """A seeded part of the samples fits temperatures for the score, and only the others set the threshold."""
     require_enough(len(cal.labels), alpha)
-    count = min(
-        int(len(cal.labels) * SHAPING_SHARE), SHAPING_MAX, SHAPING_VALUES // (cal.layers * cal.classes)
-    )
+    count = min(int(len(cal.labels) * SHAPING_SHARE), SHAPING_MAX, SHAPING_VALUES // (cal.layers * cal.classes))
     temperatures, cutoff = np.ones(cal.layers), np.uint64(0)
     if count >= SHAPING_MIN and _rank(len(cal.labels) - count, alpha) <= len(cal.labels) - count:
         cutoff = np.partition(cal.keys, count)[count]

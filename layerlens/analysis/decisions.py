@@ -62,7 +62,7 @@ def decide(predictions: np.ndarray, labels: np.ndarray, k: int = 2) -> Decisions
     correct = predictions == labels
     return Decisions(
         layer=first_layer(starts_run),
-        stable=starts_run.any(axis=0),
+        stable=starts_run.max(axis=0),
         ecsl=first_layer(starts_run & correct),
         awf=first_layer(starts_run & ~correct.any(axis=0)),
     )

@@ -47,15 +47,11 @@ def likelihood_ratio_set(
     mean, drawn = mean - origin, drawn - origin
     a = np.cumsum(variance / (s2 * q), axis=0) / 2
     b = np.cumsum(mean / q - drawn / s2, axis=0)
-    c = np.log(alpha) + np.cumsum(
-        drawn**2 / (2 * s2) - mean**2 / (2 * q) - np.log1p(variance / s2) / 2, axis=0
-    )
+    c = np.log(alpha) + np.cumsum(drawn**2 / (2 * s2) - mean**2 / (2 * q) - np.log1p(variance / s2) / 2, axis=0)
     with np.errstate(divide="ignore", invalid="ignore"):
         far = -(b + np.copysign(np.sqrt(b**2 - 4 * a * c), b)) / 2
         roots = np.sort([far / a, c / far], axis=0)
-    return Intervals.between(
-        np.where(a > 0, roots[0], -np.inf) + origin, np.where(a > 0, roots[1], np.inf) + origin
-    )
+    return Intervals.between(np.where(a > 0, roots[0], -np.inf) + origin, np.where(a > 0, roots[1], np.inf) + origin)
 
 
 def avcs_intervals(

@@ -119,9 +119,7 @@ def _read_tile(logits: np.ndarray, labels: np.ndarray, tile: slice) -> Readings:
     )
 
 
-def _label_rank(
-    gaps: np.ndarray, labels: np.ndarray, label_gap: np.ndarray, prediction: np.ndarray
-) -> np.ndarray:
+def _label_rank(gaps: np.ndarray, labels: np.ndarray, label_gap: np.ndarray, prediction: np.ndarray) -> np.ndarray:
     """How many classes come before the label. Like argmax, a tie goes to the lower class."""
     rank = np.zeros(len(gaps), np.int32)
     wrong = np.flatnonzero(prediction != labels)

@@ -53,9 +53,7 @@ def ensemble(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
     return result
 
 
-def laplace(
-    logits: np.ndarray, variance: np.ndarray, directions: np.ndarray, temperature: float
-) -> np.ndarray:
+def laplace(logits: np.ndarray, variance: np.ndarray, directions: np.ndarray, temperature: float) -> np.ndarray:
     """The log of the mean softmax over draws from the last layer's posterior.
 
     `variance` (layers, samples) is phi' V phi, and `directions` (layers, draws, classes) holds L eps.

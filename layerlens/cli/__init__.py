@@ -1,6 +1,7 @@
 """The command line. Each command parses, calls one library function and prints. Heavy imports wait until then."""
 
 import sys
+from collections.abc import Callable
 
 import typer
 
@@ -15,10 +16,18 @@ app = typer.Typer(
     rich_markup_mode=None,
     context_settings={"help_option_names": ["-h", "--help"], "max_content_width": 110},
 )
-for command in (models.demo, models.layers, models.extract, offline.import_, models.train):
+COMMANDS: list[Callable[..., None]] = [
+    models.demo,
+    models.layers,
+    models.extract,
+    offline.import_,
+    models.train,
+    offline.analyze,
+    offline.figures,
+    offline.sets,
+]
+for command in COMMANDS:
     app.command(command.__name__.rstrip("_"))(command)
-for command in (offline.analyze, offline.figures, offline.sets):
-    app.command()(command)
 
 
 def main() -> None:

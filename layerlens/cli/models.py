@@ -23,9 +23,7 @@ from layerlens.cli.options import (
 
 
 def demo(
-    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The run folder.")] = Path(
-        "runs/demo"
-    ),
+    output: Annotated[Path, Option("--output", "-o", metavar="DIR", help="The run folder.")] = Path("runs/demo"),
     overwrite: Overwrite = False,
 ) -> None:
     """Train a small network on digits, then extract, analyze and draw."""
@@ -39,18 +37,14 @@ def demo(
 def layers(
     model: Model,
     taps: Taps = None,
-    shape: Annotated[
-        str | None, Option(metavar="C,H,W", help="One input's shape, if the model gives none.")
-    ] = None,
+    shape: Annotated[str | None, Option(metavar="C,H,W", help="One input's shape, if the model gives none.")] = None,
 ) -> None:
     """List a model's tap points, shapes and cumulative cost."""
     from layerlens.extract import list_layers
     from layerlens.tables.summary import grid
 
     frame = list_layers(model, taps=taps, shape=numbers(shape, int))
-    frame = frame.assign(
-        shape=[" x ".join(map(str, shape)) for shape in frame["shape"]], macs=frame["macs"] / 1e6
-    )
+    frame = frame.assign(shape=[" x ".join(map(str, shape)) for shape in frame["shape"]], macs=frame["macs"] / 1e6)
     formats = {"layer": ("layer", "d"), "name": ("name", "s"), "shape": ("channels x positions", "s")}
     print(grid(frame, formats | {"macs": ("million MACs", ",.2f"), "cost": ("cost", ".1%")}))
 
@@ -63,9 +57,7 @@ def extract(
     limit: Limit = None,
     probe: Annotated[str | None, Option(help="linear (the default) or paper.")] = None,
     taps: Taps = None,
-    weights: Annotated[
-        Path | None, Option(metavar="FILE", help="Local weights, in place of the hub's.")
-    ] = None,
+    weights: Annotated[Path | None, Option(metavar="FILE", help="Local weights, in place of the hub's.")] = None,
     label: Label = None,
     target: Annotated[str | None, Option(metavar="COLUMN", help="The Parquet column to regress on.")] = None,
     corrupt: Annotated[
@@ -73,12 +65,8 @@ def extract(
         Option(metavar="KIND:LEVELS", help="Also test under noise, blur, brightness or all, as in blur:1,2."),
     ] = None,
     image_size: Annotated[int | None, Option(metavar="PIXELS", help="By default, the model's own.")] = None,
-    crop: Annotated[
-        float | None, Option(help="The share of the short side to keep. By default, the model's.")
-    ] = None,
-    mean: Annotated[
-        str | None, Option(metavar="R,G,B", help="Of pixels in 0..1. One number means grey.")
-    ] = None,
+    crop: Annotated[float | None, Option(help="The share of the short side to keep. By default, the model's.")] = None,
+    mean: Annotated[str | None, Option(metavar="R,G,B", help="Of pixels in 0..1. One number means grey.")] = None,
     std: Annotated[str | None, Option(metavar="R,G,B", help="As --mean.")] = None,
     precision: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
     device: Device = None,
@@ -98,9 +86,7 @@ def train(
         str, Argument(metavar="ARCH", help="msdnet-small, -medium or -large; vit-small or -large.")
     ],
     data: Data,
-    output: Annotated[
-        Path, Option("--output", "-o", metavar="CHECKPOINT", help="The file to write or resume.")
-    ],
+    output: Annotated[Path, Option("--output", "-o", metavar="CHECKPOINT", help="The file to write or resume.")],
     test: Test = None,
     label: Label = None,
     limit: Limit = None,
@@ -108,12 +94,8 @@ def train(
     epochs: Annotated[int | None, Option(metavar="N", help="By default, the recipe's.")] = None,
     batch_size: BatchSize = None,
     learning_rate: Annotated[float | None, Option(help="By default, the recipe's.")] = None,
-    image_size: Annotated[
-        int | None, Option(metavar="PIXELS", help="32 or 224. By default, by the data.")
-    ] = None,
-    precision: Annotated[
-        str, Option(help="auto (mixed where that is faster), float32 or bfloat16.")
-    ] = "auto",
+    image_size: Annotated[int | None, Option(metavar="PIXELS", help="32 or 224. By default, by the data.")] = None,
+    precision: Annotated[str, Option(help="auto (mixed where that is faster), float32 or bfloat16.")] = "auto",
     device: Device = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,

@@ -21,18 +21,14 @@ def import_(
     file: Annotated[Path, Argument(help="An .npz with `logits` and `labels`.")],
     output: OutputRun,
     probabilities: Annotated[bool, Option("--probabilities", help="The values are probabilities.")] = False,
-    order: Annotated[
-        str | None, Option(help="layers-first or samples-first, if the shape cannot tell.")
-    ] = None,
+    order: Annotated[str | None, Option(help="layers-first or samples-first, if the shape cannot tell.")] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
     """Make a run from logits cached elsewhere."""
     from layerlens.importers import read_npz
 
-    announce(
-        read_npz(file, probabilities=probabilities, order=order, seed=seed).save(output, overwrite=overwrite)
-    )
+    announce(read_npz(file, probabilities=probabilities, order=order, seed=seed).save(output, overwrite=overwrite))
 
 
 def analyze(
@@ -49,9 +45,7 @@ def analyze(
         str | None, Option(metavar="W,...", help="One weight, or one per exit. By default j / E.")
     ] = None,
     product_clip: Annotated[float | None, Option(help="The product's upper limit on a logit.")] = None,
-    product_softplus: Annotated[
-        bool, Option("--product-softplus", help="Softplus in place of ReLU.")
-    ] = False,
+    product_softplus: Annotated[bool, Option("--product-softplus", help="Softplus in place of ReLU.")] = False,
     seed: Seed = 0,
 ) -> None:
     """Compute the tables, and print what they show. Several runs are compared too."""
@@ -80,17 +74,13 @@ def analyze(
 
 def distinct(runs: list[Path]) -> list[Path]:
     """Each run once. `runs/*` also matches the folder of an earlier comparison, which is no run."""
-    kept = [
-        run for run in runs if len(runs) == 1 or run.name != "comparison" or (run / "manifest.json").exists()
-    ]
+    kept = [run for run in runs if len(runs) == 1 or run.name != "comparison" or (run / "manifest.json").exists()]
     return list({run.resolve(): run for run in kept}.values())
 
 
 def figures(
     runs: Runs,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="DIR", help="By default RUN/figures.")
-    ] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="By default RUN/figures.")] = None,
     on: On = None,
 ) -> None:
     """Draw every plot from the saved tables."""
@@ -104,15 +94,9 @@ def figures(
 
 def sets(
     run: Run,
-    samples: Annotated[
-        list[str] | None, Argument(metavar="[SAMPLE_ID]...", help="By default, all of test.")
-    ] = None,
-    output: Annotated[
-        Path | None, Option("--output", "-o", metavar="FILE", help="Write Parquet instead.")
-    ] = None,
-    method: Annotated[
-        str, Option(help="nested, avcs or raps; for regression, nested, avcs or bayes.")
-    ] = "nested",
+    samples: Annotated[list[str] | None, Argument(metavar="[SAMPLE_ID]...", help="By default, all of test.")] = None,
+    output: Annotated[Path | None, Option("--output", "-o", metavar="FILE", help="Write Parquet instead.")] = None,
+    method: Annotated[str, Option(help="nested, avcs or raps; for regression, nested, avcs or bayes.")] = "nested",
     alpha: Alpha = 0.05,
     sequences: Sequences = 1,
     seed: Seed = 0,
@@ -124,9 +108,7 @@ def sets(
     from layerlens.tables.summary import show_sets
     from layerlens.trace import load
 
-    frame = prediction_sets(load(run), method, alpha=alpha, sequences=sequences, seed=seed).frame(
-        samples or None
-    )
+    frame = prediction_sets(load(run), method, alpha=alpha, sequences=sequences, seed=seed).frame(samples or None)
     if output:
         write_result(frame, output, overwrite)
     print(f"Wrote {len(frame):,} rows to {output}" if output else show_sets(frame, None if samples else 3))

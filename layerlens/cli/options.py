@@ -10,9 +10,7 @@ Number = TypeVar("Number", int, float)
 Model = Annotated[str, Argument(help="A timm name, a checkpoint from `train`, or file.py:function.")]
 Data = Annotated[
     str,
-    Argument(
-        help="A folder per class, Parquet, a folder with train and test in either form, or hf://datasets/..."
-    ),
+    Argument(help="A folder per class, Parquet, a folder with train and test in either form, or hf://datasets/..."),
 ]
 Run = Annotated[Path, Argument(help="A run folder.")]
 Runs = Annotated[list[Path], Argument(metavar="RUN...", help="One or more run folders.")]
@@ -28,14 +26,10 @@ BatchSize = Annotated[int | None, Option(metavar="N", help="By default, one that
 Seed = Annotated[int, Option(min=0, help="Seeds every random choice.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what was made with other settings.")]
 Alpha = Annotated[float, Option(help="Sets should miss the truth this often.")]
-Sequences = Annotated[
-    int, Option(help="How many independent AVCS sequences a regression interval intersects.")
-]
+Sequences = Annotated[int, Option(help="How many independent AVCS sequences a regression interval intersects.")]
 On = Annotated[
     str | None,
-    Option(
-        metavar="TRANSFORM", help="Use scaled, product, caching, ensemble or laplace in place of the softmax."
-    ),
+    Option(metavar="TRANSFORM", help="Use scaled, product, caching, ensemble or laplace in place of the softmax."),
 ]
 
 

@@ -30,9 +30,7 @@ def files_below(folder: Path, suffixes: tuple[str, ...]) -> Iterator[str]:
     for parent, folders, files in os.walk(folder, followlinks=True):
         folders[:] = sorted(filter(is_visible, folders))
         prefix = "".join(f"{part}/" for part in Path(parent).relative_to(folder).parts)
-        yield from (
-            prefix + name for name in sorted(files) if is_visible(name) and name.lower().endswith(suffixes)
-        )
+        yield from (prefix + name for name in sorted(files) if is_visible(name) and name.lower().endswith(suffixes))
 
 
 def open_folder(folder: Path, id_prefix: str = "") -> Source:

@@ -24,11 +24,7 @@ def decode(record: Record, sample_id: str) -> Image.Image:
             image.load()
             ImageOps.exif_transpose(image, in_place=True)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = (
-            "it is not an image"
-            if isinstance(error, Image.UnidentifiedImageError)
-            else str(error).rstrip(".")
-        )
+        cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error).rstrip(".")
         where = record if isinstance(record, Path) else sample_id
         raise LayerlensError(f"Cannot read the image {where}: {cause}. Replace or remove it.") from error
     if image.mode.startswith("I"):
@@ -81,10 +77,7 @@ class Preprocessing:
         count, height, width, channels = pixels.shape
         # Whole rows of constants, because broadcasting along 3 channels defeats vectorisation.
         mean, std = (
-            torch.tensor(values[:channels])
-            .expand(width, channels)
-            .flatten()
-            .to(pixels.device, non_blocking=True)
+            torch.tensor(values[:channels]).expand(width, channels).flatten().to(pixels.device, non_blocking=True)
             for values in (self.mean, self.std)
         )
         rows = pixels.reshape(count, height, -1).to(torch.float32, copy=True).div_(255).sub_(mean).div_(std)

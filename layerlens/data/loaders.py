@@ -39,12 +39,8 @@ def in_order(data: Any) -> Iterable[Any]:
     """Every sample once, in the data set's order, so that a sample's id is its index."""
     if isinstance(data, Dataset):
         return DataLoader(data, DATASET_BATCH)
-    if (
-        isinstance(data, DataLoader)
-        and data.batch_size
-        and type(data.sampler) in (RandomSampler, SequentialSampler)
-    ):
-        workers = {"num_workers": data.num_workers, "worker_init_fn": data.worker_init_fn}
+    if isinstance(data, DataLoader) and data.batch_size and type(data.sampler) in (RandomSampler, SequentialSampler):
+        workers: dict[str, Any] = {"num_workers": data.num_workers, "worker_init_fn": data.worker_init_fn}
         return DataLoader(data.dataset, data.batch_size, collate_fn=data.collate_fn, **workers)
     if not isinstance(data, Iterable) or isinstance(data, Iterator | Tensor | np.ndarray):
         raise LayerlensError(
@@ -58,9 +54,7 @@ def as_batch(batch: Any) -> Batch:
     if isinstance(batch, Mapping) and (key := next((key for key in ANSWER_KEYS if key in batch), None)):
         batch = {name: value for name, value in batch.items() if name != key}, batch[key]
     if not isinstance(batch, list | tuple) or len(batch) < 2:
-        raise LayerlensError(
-            "Expected each batch to be (inputs..., labels), or a dict with a `labels` entry."
-        )
+        raise LayerlensError("Expected each batch to be (inputs..., labels), or a dict with a `labels` entry.")
     *inputs, answers = batch
     keywords = None
     if len(inputs) == 1 and isinstance(inputs[0], Mapping):
@@ -90,7 +84,7 @@ def find_token_mask(model: nn.Module, batch: Batch) -> TokenMask | None:
                     f"Cannot tell whether True in `{name}` marks real tokens or padding. Pass token_mask=, "
                     "a function from the inputs to a mask that is True at real tokens."
                 )
-            return lambda *inputs: (inputs[position] != 0) == marks_real  # noqa: B023
+            return lambda *inputs: (inputs[position] != 0) == marks_real
     return None
 
 
@@ -101,14 +95,10 @@ def as_source(
     classes = None
     if not regression:
         if answers.dtype.kind == "f" and (answers[np.isfinite(answers)] % 1).any():
-            raise LayerlensError(
-                "The labels are not whole numbers. For numeric targets, pass regression=True."
-            )
+            raise LayerlensError("The labels are not whole numbers. For numeric targets, pass regression=True.")
         answers = as_labels(answers, None, len(names) if names else None)
         require_within_limit("classes", int(answers.max()) + 1)
         classes = tuple(map(str, names or range(answers.max() + 1)))
     rows = np.arange(len(answers))
     labels = answers.astype(float) if regression else answers
-    return Source(name, "tensors", rows, labels, classes, lambda _: iter(()), rows).with_fingerprints(
-        fingerprints
-    )
+    return Source(name, "tensors", rows, labels, classes, lambda _: iter(()), rows).with_fingerprints(fingerprints)

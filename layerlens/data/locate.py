@@ -44,9 +44,7 @@ def _local(data: str | Path) -> Path:
         return _download(str(data))
     path = Path(data).expanduser()
     if not path.exists():
-        raise LayerlensError(
-            f"There is no data at {path}. Give a folder, a Parquet file or hf://datasets/owner/name."
-        )
+        raise LayerlensError(f"There is no data at {path}. Give a folder, a Parquet file or hf://datasets/owner/name.")
     return path
 
 
@@ -59,9 +57,7 @@ def _download(address: str) -> Path:
     repository, revision, inside = match.groups()
     patterns = [inside, f"{inside}/*"] if inside else None
     try:
-        folder = snapshot_download(
-            repository, repo_type="dataset", revision=revision, allow_patterns=patterns
-        )
+        folder = snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=patterns)
     except Exception as error:
         raise LayerlensError(
             f"Could not download {address} from the Hugging Face hub ({type(error).__name__}). "
@@ -82,9 +78,7 @@ def _parts(path: Path, label: str | None, target: str | None) -> dict[str, Opene
     if path.is_file():
         return {"": tables([path], path.parent)}
     if files := list(files_below(path, (".parquet", ".pq"))):
-        return {
-            name: tables([path / file for file in group], path) for name, group in _by_split(files).items()
-        }
+        return {name: tables([path / file for file in group], path) for name, group in _by_split(files).items()}
     if target:
         raise LayerlensError(f"--target names a column, but {path} holds no Parquet files.")
     folders = subfolders(path)
@@ -99,14 +93,10 @@ def _by_split(files: list[str]) -> dict[str, list[str]]:
     groups: dict[str, list[str]] = {}
     for file in files:
         words = re.split(r"[^a-z]+", file.lower())
-        groups.setdefault(next((word for word in reversed(words) if word in SPLIT_NAMES), ""), []).append(
-            file
-        )
+        groups.setdefault(next((word for word in reversed(words) if word in SPLIT_NAMES), ""), []).append(file)
     if len(groups) > 1:
         groups.pop("", None)
     for name, group in groups.items():
         if name and len(folders := sorted({str(Path(file).parent) for file in group})) > 1:
-            raise LayerlensError(
-                f"Found {name} files in several folders: {', '.join(folders)}. Give one of them."
-            )
+            raise LayerlensError(f"Found {name} files in several folders: {', '.join(folders)}. Give one of them.")
     return groups

@@ -33,7 +33,7 @@ def open_parquet(files: Sequence[Path], root: Path, label: str | None, target: s
     counts, answers = [], []
     for file in files:
         with reading(file), pq.ParquetFile(file) as parquet:
-            if missing := {*inputs, answer} - {*parquet.schema_arrow.names, None}:
+            if missing := set(filter(None, [*inputs, answer])) - set(parquet.schema_arrow.names):
                 raise LayerlensError(f"{file} lacks the column {min(missing)!r}, which {files[0]} has.")
             counts.append(parquet.metadata.num_rows)
             blank = pd.Series(UNLABELLED, range(counts[-1]))
@@ -64,9 +64,7 @@ def _is_image(kind: pa.DataType) -> bool:
 def _answer_column(schema: pa.Schema, wanted: str | None, file: Path) -> str | None:
     if wanted in schema.names:
         return wanted
-    found = [
-        name for name in schema.names if name.lower() in ((wanted.lower(),) if wanted else LABEL_COLUMNS)
-    ]
+    found = [name for name in schema.names if name.lower() in ((wanted.lower(),) if wanted else LABEL_COLUMNS)]
     if not wanted and not found:
         found = [name for name in schema.names if _names(schema, name)]
     if len(found) > 1 or (wanted and not found):
@@ -86,14 +84,10 @@ def _feature_columns(schema: pa.Schema, answer: str | None, file: Path) -> list[
     columns = [
         field.name
         for field in schema
-        if is_numeric(field.type)
-        and field.name not in (answer, *index)
-        and field.name.lower() not in ID_COLUMNS
+        if is_numeric(field.type) and field.name not in (answer, *index) and field.name.lower() not in ID_COLUMNS
     ]
     if not columns:
-        raise LayerlensError(
-            f"{file} has no image column and no numeric features, only {', '.join(schema.names)}."
-        )
+        raise LayerlensError(f"{file} has no image column and no numeric features, only {', '.join(schema.names)}.")
     return columns
 
 
@@ -117,15 +111,11 @@ def _labels(values: pd.Series, names: list[str] | None) -> tuple[np.ndarray, tup
 
 def _targets(values: pd.Series, name: str) -> np.ndarray:
     if not pd.api.types.is_numeric_dtype(values) or np.isinf(values).any():
-        raise LayerlensError(
-            f"The target column {name!r} must hold finite numbers. For classes, use --label."
-        )
+        raise LayerlensError(f"The target column {name!r} must hold finite numbers. For classes, use --label.")
     return values.to_numpy(float, na_value=np.nan)
 
 
-def _read_rows(
-    files: Sequence[Path], counts: list[int], columns: list[str], rows: np.ndarray
-) -> Iterator[Record]:
+def _read_rows(files: Sequence[Path], counts: list[int], columns: list[str], rows: np.ndarray) -> Iterator[Record]:
     for file, start, count in zip(files, np.cumsum([0, *counts]), counts, strict=False):
         if len(wanted := _within(rows, start, count)):
             with reading(file), pq.ParquetFile(file, buffer_size=1 << 20, pre_buffer=False) as parquet:
@@ -156,8 +146,6 @@ def _records(batch: pa.RecordBatch, folder: Path) -> Iterator[Record]:
                 image = image["bytes"] or (image.get("path") and folder / image["path"])
             yield image or b""
     elif len(batch):
-        columns = [
-            column.flatten() if pa.types.is_nested(column.type) else column for column in batch.columns
-        ]
+        columns = [column.flatten() if pa.types.is_nested(column.type) else column for column in batch.columns]
         parts = [column.to_numpy(zero_copy_only=False).reshape(len(batch), -1) for column in columns]
         yield from np.concatenate(parts, axis=1, dtype=np.float32, casting="unsafe")

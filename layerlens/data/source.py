@@ -38,9 +38,7 @@ class Source:
     def subset(self, index: np.ndarray | slice) -> "Source":
         """The samples that a mask, a slice or ascending positions pick."""
         picked = replace(self, ids=self.ids[index], labels=self.labels[index], rows=self.rows[index])
-        return (
-            picked if self.known_fingerprints is None else picked.with_fingerprints(self.fingerprints[index])
-        )
+        return picked if self.known_fingerprints is None else picked.with_fingerprints(self.fingerprints[index])
 
     def records(self) -> Iterator[Record]:
         return self.read_rows(self.rows)
@@ -53,9 +51,7 @@ class Source:
         """An int64 per sample, from its file name or row number and its content, but not its folder."""
         if self.known_fingerprints is None:
             names = (name.rpartition("/")[2].rpartition("#")[2].encode() for name in self.ids)
-            self.known_fingerprints = np.fromiter(
-                map(fingerprint, names, map(_content, self.records())), np.int64
-            )
+            self.known_fingerprints = np.fromiter(map(fingerprint, names, map(_content, self.records())), np.int64)
         return self.known_fingerprints
 
 

@@ -23,9 +23,7 @@ class Splits:
 def limited(source: Source, limit: int | None, seed: int) -> Source:
     if limit is not None and limit < 1:
         raise LayerlensError(f"--limit must be at least 1, but it is {limit}.")
-    return (
-        source if limit is None else source.subset(np.sort(seeded_order(source.ids, seed, "limit")[:limit]))
-    )
+    return source if limit is None else source.subset(np.sort(seeded_order(source.ids, seed, "limit")[:limit]))
 
 
 def split(main: Source, test: Source | None, seed: int) -> Splits:

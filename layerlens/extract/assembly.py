@@ -65,9 +65,7 @@ def classification_trace(
     )
 
 
-def regression_trace(
-    samples: HeldOut, cache: FeatureCache, heads: Sequence[Any], **fields: Any
-) -> RegressionTrace:
+def regression_trace(samples: HeldOut, cache: FeatureCache, heads: Sequence[Any], **fields: Any) -> RegressionTrace:
     mean, variance = np.moveaxis(_through(heads, cache, samples.keys, torch.device("cpu")), -1, 0)
     noise = np.array([head.noise.item() for head in heads])
     return RegressionTrace(
@@ -90,12 +88,7 @@ def _through(
 ) -> np.ndarray:
     """Each tap's function of its features, stacked as (layers, samples, ...)."""
     layers = [
-        torch.cat(
-            [
-                function(cache.read(tap, keys[rows]).to(device)).cpu()
-                for rows in spans(len(keys), BLOCK_SAMPLES)
-            ]
-        )
+        torch.cat([function(cache.read(tap, keys[rows]).to(device)).cpu() for rows in spans(len(keys), BLOCK_SAMPLES)])
         for tap, function in enumerate(functions)
     ]
     return torch.stack(layers).numpy()

@@ -31,18 +31,14 @@ class FeatureCache:
         self._shards = sorted(self.folder.glob("shard-*.npy"))
         found = [self._open(shard)["fingerprint"].copy() for shard in self._shards]
         self._starts = np.cumsum([0, *map(len, found)])
-        self._sorted, self._places = np.unique(
-            np.concatenate([np.empty(0, np.int64), *found]), return_index=True
-        )
+        self._sorted, self._places = np.unique(np.concatenate([np.empty(0, np.int64), *found]), return_index=True)
 
     def _open(self, shard: Path) -> np.ndarray:
         with reading(shard):
             return np.load(shard, mmap_mode="r", max_header_size=1 << 20)
 
     def has(self, fingerprints: np.ndarray) -> np.ndarray:
-        return np.searchsorted(self._sorted, fingerprints, "right") > np.searchsorted(
-            self._sorted, fingerprints
-        )
+        return np.searchsorted(self._sorted, fingerprints, "right") > np.searchsorted(self._sorted, fingerprints)
 
     def read(self, column: int, fingerprints: np.ndarray) -> Tensor:
         places = self._places[np.searchsorted(self._sorted, fingerprints)]
@@ -50,9 +46,7 @@ class FeatureCache:
         features = np.empty((len(places), self.widths[column]), np.float32)
         for shard in np.unique(shard_of):
             here = np.flatnonzero(shard_of == shard)
-            features[here] = self._open(self._shards[shard])[f"column{column}"][
-                places[here] - self._starts[shard]
-            ]
+            features[here] = self._open(self._shards[shard])[f"column{column}"][places[here] - self._starts[shard]]
         return torch.from_numpy(features)
 
     @contextmanager
@@ -81,12 +75,8 @@ class ShardWriter:
             self.flush()
             if len(features) > len(self.buffer):
                 batches = max(1, SHARD_BYTES // features.nbytes)
-                self.buffer = torch.empty(
-                    batches * len(features), features.shape[1], pin_memory=features.is_cuda
-                )
-        self.buffer[len(self.ids) : len(self.ids) + len(features)].copy_(
-            features, non_blocking=features.is_cuda
-        )
+                self.buffer = torch.empty(batches * len(features), features.shape[1], pin_memory=features.is_cuda)
+        self.buffer[len(self.ids) : len(self.ids) + len(features)].copy_(features, non_blocking=features.is_cuda)
         self.fingerprints += fingerprints.tolist()
         self.ids += ids.tolist()
         if monotonic() - self.flushed > SHARD_SECONDS:
@@ -106,9 +96,7 @@ class ShardWriter:
                 f"The model gave NaN or infinity for sample {ids[sample]} at layer {layer}. "
                 "Check that sample and the weights; in float16, try --precision bfloat16."
             )
-        records = np.rec.fromarrays(
-            [fingerprints, *np.split(rows, ends[:-1], axis=1)], dtype=self.cache.record
-        )
+        records = np.rec.fromarrays([fingerprints, *np.split(rows, ends[:-1], axis=1)], dtype=self.cache.record)
         with (
             replacing(self.cache.folder / f"shard-{uuid.uuid4().hex}.npy") as temporary,
             temporary.open("wb") as file,

@@ -26,9 +26,7 @@ class Extractor:
         self.tapped, self.token_mask = tapped, token_mask
         self.backbone = Backbone(tapped.entry, [*tapped.taps, tapped.end], tapped.example, dtype)
         self.device = self.backbone.device
-        self.classifies = (
-            not tapped.has_exits and tapped.outputs[0].ndim == 2 and tapped.outputs[0].shape[1] > 1
-        )
+        self.classifies = not tapped.has_exits and tapped.outputs[0].ndim == 2 and tapped.outputs[0].shape[1] > 1
         self.names = [*tapped.names, "classifier"][: len(tapped.taps) + self.classifies]
         self.widths = [*(layout.shape[0] for layout in tapped.layouts), 2][: len(self.names)]
 

@@ -63,9 +63,7 @@ class FileFeed:
             todo, todo_keys = source.subset(missing), keys[missing]
             unit = "images" if source.kind == "images" else "samples"
             with cache.appending(self.device) as writer, progress(title, len(todo), unit) as advance:
-                for number, batch in enumerate(
-                    read_batches(todo, self.preprocessing, batch_size, corruption, seed)
-                ):
+                for number, batch in enumerate(read_batches(todo, self.preprocessing, batch_size, corruption, seed)):
                     rows = slice(number * batch_size, (number + 1) * batch_size)
                     writer.add(extractor(self._inputs(batch)), todo_keys[rows], todo.ids[rows])
                     advance(len(batch))
@@ -75,9 +73,7 @@ class FileFeed:
 class LoaderFeed:
     """Samples are only known once they have been read, so `sources` makes the pass."""
 
-    def __init__(
-        self, data: Any, test: Any, classes: Sequence[str] | None, regression: bool, device: Any
-    ) -> None:
+    def __init__(self, data: Any, test: Any, classes: Sequence[str] | None, regression: bool, device: Any) -> None:
         self.loaders = [in_order(loader) for loader in (data, test) if loader is not None]
         names = getattr(getattr(data, "dataset", data), "classes", None) if classes is None else classes
         self.classes, self.regression, self.device = (

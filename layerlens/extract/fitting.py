@@ -75,7 +75,6 @@ def fit_posteriors(heads: Sequence[nn.Module], train: Source, cache: FeatureCach
         raise NotApplicable("it needs the training samples, and the data had none of them")
     rows = np.arange(len(train))
     examples = (
-        Examples(_reader(cache, at, train), train.labels, rows, head.mean.device, 0)
-        for at, head in enumerate(linear)
+        Examples(_reader(cache, at, train), train.labels, rows, head.mean.device, 0) for at, head in enumerate(linear)
     )
     return [fit_laplace(head, (x for x, _ in blocks)) for head, blocks in zip(linear, examples, strict=True)]

@@ -58,9 +58,7 @@ class Job:
             self.writer.require_same(present, settings)
         if present != settings | {"probe": self.probe} or self._cache_was_reset:
             trace = self._trace(self._fill_cache())
-            trace.commit(
-                self.writer, trace.stage(self.writer) | {"settings": settings | {"probe": self.probe}}
-            )
+            trace.commit(self.writer, trace.stage(self.writer) | {"settings": settings | {"probe": self.probe}})
             self._discard_leftovers()
         clean = load(self.writer.run)
         for corruption in corruptions:
@@ -93,9 +91,7 @@ class Job:
         sources = [source for source in self.feed.sources(self.extractor, self.cache) if source is not None]
         (main, *test), self._own_classes = settle_classes(sources, tapped, self.model.namings)
         if checkpoint:
-            self.splits = split_around(
-                main, test[0] if test else None, checkpoint.trained, checkpoint.reserved
-            )
+            self.splits = split_around(main, test[0] if test else None, checkpoint.trained, checkpoint.reserved)
         else:
             self.splits = split(main, test[0] if test else None, self.seed)
         if self.probe != OWN_EXITS:
@@ -150,7 +146,7 @@ class Job:
         held_out = self.splits.held_out
         if self.probe == BAYESIAN:
             is_number = held_out.kind == "features" and tapped.example[0].shape[1] == 1
-            x = np.concatenate(list(held_out.records())) if is_number else None  # type: ignore[arg-type]
+            x = np.concatenate(list(held_out.records())) if is_number else None
             return regression_trace(samples, self.cache, heads, x=x, **fields)
         if held_out.kind == "images":
             tested = held_out.subset(samples.split[: len(held_out)] == "test")
@@ -161,9 +157,7 @@ class Job:
     def _classification_trace(self, samples: HeldOut, **fields: Any) -> Trace:
         has_baseline = self._own_classes and self.extractor.classifies
         parts = (self.cache, self._heads, self._last_layers[0], has_baseline, self.extractor.device)
-        return classification_trace(
-            samples, *parts, classes=self.splits.held_out.classes, raw=self._raw, **fields
-        )
+        return classification_trace(samples, *parts, classes=self.splits.held_out.classes, raw=self._raw, **fields)
 
     def _provenance(self) -> dict[str, Any]:
         checkpoint = self.model.checkpoint
@@ -173,9 +167,7 @@ class Job:
             "probe": self.probe,
             "heads": weights_hash(nn.ModuleList(self._heads)),
             "taps": [asdict(tap) for tap in self.extractor.tapped.taps],
-            "preprocessing": asdict(self.model.preprocessing)
-            if self.splits.held_out.kind == "images"
-            else None,
+            "preprocessing": asdict(self.model.preprocessing) if self.splits.held_out.kind == "images" else None,
             "precision": self.precision,
             "data": self.data_name,
             "train_samples": len(self.splits.train),
@@ -214,13 +206,9 @@ class Job:
 def choose_probe(probe: str | None, tapped: TappedModel, regression: bool) -> str:
     has_exits = tapped.has_exits
     if regression and has_exits and not all(tap.before for tap in tapped.taps):
-        raise LayerlensError(
-            "Not every exit ends in a torch.nn.Linear, so name the exits' features with --taps."
-        )
+        raise LayerlensError("Not every exit ends in a torch.nn.Linear, so name the exits' features with --taps.")
     if probe and regression:
         raise LayerlensError("Regression always uses Bayesian linear heads. Drop --probe.")
     if probe and has_exits:
-        raise LayerlensError(
-            "This model has exits of its own. Drop --probe, or name modules to probe with --taps."
-        )
+        raise LayerlensError("This model has exits of its own. Drop --probe, or name modules to probe with --taps.")
     return BAYESIAN if regression else OWN_EXITS if has_exits else probe or "linear"

@@ -21,16 +21,8 @@ def settle_classes(
         return list(sources), False
     width = tapped.outputs[0][0].numel()
     numbers = [str(label) for label in range(width)]
-    used = {
-        source.classes[at]
-        for source in sources
-        if source.classes
-        for at in np.unique(source.labels)
-        if at >= 0
-    }
-    if namings and (
-        tapped.has_exits or (used and None not in find_labels(list(used), label_lookup(*namings)))
-    ):
+    used = {source.classes[at] for source in sources if source.classes for at in np.unique(source.labels) if at >= 0}
+    if namings and (tapped.has_exits or (used and None not in find_labels(list(used), label_lookup(*namings)))):
         return [relabel(source, namings[0], namings[1:]) for source in sources], True
     if list(main.classes) == numbers or (tapped.has_exits and used <= set(numbers)):
         return [relabel(source, namings[0] if namings else numbers, [numbers]) for source in sources], True
@@ -41,13 +33,9 @@ def settle_classes(
         )
     # Unnamed labels that count from 0 mean the same in every source, even if the first lacks the highest.
     counted = [
-        source.classes
-        for source in sources
-        if source.classes == tuple(map(str, range(len(source.classes or ()))))
+        source.classes for source in sources if source.classes == tuple(map(str, range(len(source.classes or ()))))
     ]
-    classes = (
-        max(counted, key=lambda names: len(names or ())) if len(counted) == len(sources) else main.classes
-    )
+    classes = max(counted, key=lambda names: len(names or ())) if len(counted) == len(sources) else main.classes
     own = namings is None and len(main.classes) == width
     return [relabel(source, classes or ()) for source in sources], own
 
@@ -61,7 +49,5 @@ def exits_are_raw(outputs: Sequence[Tensor]) -> bool:
             "For numeric targets, use --target (regression=True with a DataLoader)."
         )
     if any(map(are_probabilities, rows)):
-        raise LayerlensError(
-            "The model's exits return probabilities. Return the logits from before the softmax."
-        )
+        raise LayerlensError("The model's exits return probabilities. Return the logits from before the softmax.")
     return not any(are_probabilities(layer, logs=True) for layer in rows)

@@ -60,23 +60,19 @@ def extract(
     corruptions = parse_corruptions([corrupt] if isinstance(corrupt, str) else corrupt)
     require_choice("probe", probe or "linear", PROBES)
     from_files = isinstance(data, str | Path)
-    misplaced = {"classes": classes, "regression": regression or None, "token_mask": token_mask}
+    misplaced: dict[str, Any] = {"classes": classes, "regression": regression or None, "token_mask": token_mask}
     if not from_files:
         misplaced = {"limit": limit, "label": label, "target": target, "image_size": image_size, "crop": crop}
         misplaced |= {"mean": mean, "std": std, "batch_size": batch_size}
     if given := [name for name, value in misplaced.items() if value is not None]:
-        raise LayerlensError(
-            f"`{given[0]}` does not apply to data from {'files' if from_files else 'a loader'}."
-        )
+        raise LayerlensError(f"`{given[0]}` does not apply to data from {'files' if from_files else 'a loader'}.")
     if test is not None and isinstance(test, str | Path) != from_files:
         raise LayerlensError("`data` and `test` must both be paths, or both be loaders.")
 
     # The data is opened first: a mistake in it should not wait for a download of weights.
     sources = open_data(data, test, label=label, target=target) if from_files else None
     if corruptions and (target or not sources or sources[0].kind != "images"):
-        raise LayerlensError(
-            "Corruptions are for a classifier on images that layerlens reads itself, from a path."
-        )
+        raise LayerlensError("Corruptions are for a classifier on images that layerlens reads itself, from a path.")
     loaded = load_model(model, weights)
     loaded = replace(loaded, preprocessing=adjusted(loaded.preprocessing, image_size, crop, mean, std))
     feed: FileFeed | LoaderFeed
@@ -93,18 +89,9 @@ def extract(
     batch_size = choose_batch_size(batch_size, chosen_device, tapped.activation_bytes)
     batch_size = batch_size if sources else len(feed.example(batch_size)[0])
     with writing_run(Path(output).expanduser(), "extract", overwrite) as writer:
-        note(
-            f"{loaded.name}: {len(tapped.taps)} layers, on {describe(chosen_device)}, in batches of {batch_size}."
-        )
-        if (
-            sources
-            and sources[0].kind == "images"
-            and loaded.preprocessing.std == Preprocessing.std
-            and not std
-        ):
-            note(
-                "Pixels are scaled to 0..1 and not normalised. If the model expects otherwise, give --mean and --std."
-            )
+        note(f"{loaded.name}: {len(tapped.taps)} layers, on {describe(chosen_device)}, in batches of {batch_size}.")
+        if sources and sources[0].kind == "images" and loaded.preprocessing.std == Preprocessing.std and not std:
+            note("Pixels are scaled to 0..1 and not normalised. If the model expects otherwise, give --mean and --std.")
         name = Path(data).resolve().name if from_files else type(getattr(data, "dataset", data)).__name__
         return Job(loaded, feed, extractor, writer, probe, precision, batch_size, seed, name).run(corruptions)
 

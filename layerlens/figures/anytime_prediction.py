@@ -56,9 +56,7 @@ def monotonicity(drops: pd.DataFrame, ax: Axes) -> None:
 @plot("trajectories")
 def trajectories(samples: pd.DataFrame, ax: Axes, method: str = "softmax") -> None:
     """The true class's probability by layer, for a few samples."""
-    paths = rows_with(samples, "method", method).pivot(
-        index="layer", columns="sample_id", values="label_probability"
-    )
+    paths = rows_with(samples, "method", method).pivot(index="layer", columns="sample_id", values="label_probability")
     ax.plot(paths.index, paths.to_numpy(), color=look(method)["color"], lw=0.9, alpha=0.6)
     layer_axis(ax, samples)
     ax.set(ylabel="Probability of the true class", ylim=(-0.02, 1.02), title=method)
@@ -106,6 +104,5 @@ def bands(intervals: pd.DataFrame, ax: Axes, layer: int | str = -1, method: str 
     known = rows["target"].dropna()
     if len(known) and (margin := 0.4 * (known.max() - known.min())):
         ax.set_ylim(known.min() - margin, known.max() + margin)
-    ax.set(
-        xlabel="Input" if along == "x" else "Prediction", ylabel="Target", title=short(rows["name"].iloc[0])
-    )
+    ax.set(xlabel="Input" if along == "x" else "Prediction", ylabel="Target")
+    ax.set_title(short(rows["name"].iloc[0]), parse_math=False)

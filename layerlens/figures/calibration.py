@@ -1,5 +1,7 @@
 """Plots of accuracy and calibration."""
 
+from functools import partial
+
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -30,9 +32,7 @@ METRICS = {
 @plot("layers")
 def accuracy(layers: pd.DataFrame, ax: Axes, *, baseline: float | None = None) -> None:
     """Accuracy and mean confidence by layer. `baseline` is the accuracy of the model's own classifier."""
-    ax.fill_between(
-        layers["layer"], layers["accuracy_low"], layers["accuracy_high"], color=BLUE, alpha=0.2, lw=0
-    )
+    ax.fill_between(layers["layer"], layers["accuracy_low"], layers["accuracy_high"], color=BLUE, alpha=0.2, lw=0)
     ax.plot(layers["layer"], layers["accuracy"], "o-", color=BLUE, label="top-1, with its 95% interval")
     if (layers["top5"] < 1).any():
         ax.plot(layers["layer"], layers["top5"], "s-", color=SKY, label="top-5")
@@ -74,18 +74,10 @@ def reliability(bins: pd.DataFrame, ax: Axes, layer: int | str = -1) -> None:
     filled = rows[rows["count"] > 0]
     left, width = filled["lower"], filled["upper"] - filled["lower"]
     gap = filled["confidence"] - filled["accuracy"]
-    ax.bar(left, filled["accuracy"], width, align="edge", color=BLUE, ec="white", lw=0.4, label="accuracy")
-    ax.bar(
-        left,
-        gap,
-        width,
-        filled["accuracy"],
-        align="edge",
-        color=ORANGE,
-        alpha=0.55,
-        lw=0,
-        label="gap to confidence",
-    )
+    bar = partial(ax.bar, left, width=width, align="edge", edgecolor="white", linewidth=0.4)
+    bar(filled["accuracy"], color=BLUE, label="accuracy")
+    bar(gap.clip(upper=0), bottom=filled["accuracy"], color=SKY, label="accuracy above the confidence")
+    bar(gap.clip(lower=0), bottom=filled["accuracy"], color=ORANGE, label="confidence above the accuracy")
     ax.plot([0, 1], [0, 1], color=GREY, linestyle="--", lw=0.8)
     for centre, count in zip(left + width / 2, filled["count"], strict=True):
         ax.text(centre, 1.025, f"{count:,}", rotation=90, ha="center", va="bottom", size=6, color="#444444")
@@ -97,7 +89,7 @@ def reliability(bins: pd.DataFrame, ax: Axes, layer: int | str = -1) -> None:
         xticks=[0, 0.5, 1],
         yticks=[0, 0.5, 1],
     )
-    ax.set_title(f"{short(rows['name'].iloc[0])}: ECE {rows['ece'].iloc[0]:.1%}")
+    ax.set_title(f"{short(rows['name'].iloc[0])}: ECE {rows['ece'].iloc[0]:.1%}", parse_math=False)
     ax.spines["left"].set_bounds(0, 1)
     ax.grid(False)
 
@@ -127,7 +119,8 @@ def robustness(changes: pd.DataFrame, ax: Axes, metric: str = "accuracy") -> Non
     """How `accuracy` or `ece` changes by layer under each corruption. Bolder lines are more severe."""
     worst = changes["severity"].max()
     for (kind, severity), rows in changes.groupby(["corruption", "severity"]):
-        style = look(kind) | {"label": f"{kind} {severity}", "alpha": 0.25 + 0.75 * severity / worst}
+        style = look(kind)
+        style.update(label=f"{kind} {severity}", alpha=0.25 + 0.75 * severity / worst)
         ax.plot(rows["layer"], 100 * rows[f"{metric}_change"], lw=0.6 + 1.4 * severity / worst, **style)
     ax.axhline(0, color=GREY, lw=0.8)
     layer_axis(ax, changes)

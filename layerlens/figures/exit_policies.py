@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import cycle
+from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
@@ -24,6 +25,11 @@ COST_LABELS = {
     "mean_layers": "Mean layers",
     "macs": "Mean MACs, in millions",
 }
+MARKERS: dict[str, dict[str, Any]] = {
+    "static": {"marker": "o"},
+    "oracle": {"marker": "*", "ms": 9},
+    "stability": {"marker": "D", "ms": 5},
+}
 WITH_TARGET = ("confidence", "confidence-scaled", "laplace", "pcee", "pcee-ws")
 
 
@@ -41,13 +47,8 @@ def _cost_axis(ax: Axes, frame: pd.DataFrame, x: str) -> pd.DataFrame:
 def frontier(policies: pd.DataFrame, ax: Axes, x: str = "cost") -> None:
     """Accuracy against `cost`, `mean_layers` or `macs`, for every policy at every threshold."""
     for name, rows in _cost_axis(ax, policies, x).groupby("policy", sort=False):
-        markers = {
-            "static": {"marker": "o"},
-            "oracle": {"marker": "*", "ms": 9},
-            "stability": {"marker": "D", "ms": 5},
-        }
-        alone = {"linestyle": "none", "zorder": 3} if len(rows) == 1 else {"lw": 1.2}
-        ax.plot(rows["x"], rows["accuracy"], **look(name) | markers.get(name, {}) | alone)
+        alone: dict[str, Any] = {"linestyle": "none", "zorder": 3} if len(rows) == 1 else {"lw": 1.2}
+        ax.plot(rows["x"], rows["accuracy"], **look(name) | MARKERS.get(name, {}) | alone)
     percent(ax.yaxis)
     ax.set_ylabel("Accuracy")
     legend_beside(ax)

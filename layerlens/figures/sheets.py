@@ -91,9 +91,7 @@ def temperature_scaling(figure: Figure, layers: pd.DataFrame, _: Tables) -> None
 def reliability(figure: Figure, bins: pd.DataFrame, _: Tables) -> None:
     """Accuracy within each bin of confidence, with the count of samples above it."""
     layers = spread(bins["layer"].nunique(), 12)
-    axes = _each(
-        figure, calibration.reliability, bins, layers, columns=4, size=(2.35, 2.35), sharex=True, sharey=True
-    )
+    axes = _each(figure, calibration.reliability, bins, layers, columns=4, size=(2.35, 2.35), sharex=True, sharey=True)
     for position, ax in enumerate(axes):
         ax.set(xlabel="Confidence" * (position >= len(axes) - 4), ylabel="Accuracy" * (position % 4 == 0))
         ax.tick_params(labelbottom=position >= len(axes) - 4)
@@ -170,18 +168,14 @@ def trajectories(figure: Figure, samples: pd.DataFrame, _: Tables) -> None:
 @sheet("sets")
 def sets(figure: Figure, methods: pd.DataFrame, _: Tables) -> None:
     """Prediction sets at each exit. Consistency is the share of a set that was in all of the earlier ones."""
-    _shared_legend(
-        figure, _each(figure, anytime_prediction.sets, methods, ("coverage", "size", "consistency"))[0]
-    )
+    _shared_legend(figure, _each(figure, anytime_prediction.sets, methods, ("coverage", "size", "consistency"))[0])
 
 
 @sheet("intervals", expected=False)
 def regression_bands(figure: Figure, intervals: pd.DataFrame, _: Tables) -> None:
     """Confidence sequences at several exits. An empty set is the sign of an unfamiliar input."""
     layers = spread(intervals["layer"].nunique(), 4)
-    _shared_legend(
-        figure, _each(figure, anytime_prediction.bands, intervals, layers, columns=2, size=(4.4, 2.7))[0]
-    )
+    _shared_legend(figure, _each(figure, anytime_prediction.bands, intervals, layers, columns=2, size=(4.4, 2.7))[0])
 
 
 @sheet("training", expected=False)

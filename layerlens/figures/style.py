@@ -10,7 +10,7 @@ import matplotlib as mpl
 import numpy as np
 import pandas as pd
 from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from matplotlib.ticker import MaxNLocator
 
 from layerlens.errors import LayerlensError
 
@@ -61,9 +61,7 @@ def plot(table: str) -> Callable[[Callable[..., None]], Callable[..., Axes]]:
         @wraps(draw)
         def wrapper(frame: pd.DataFrame, *arguments: Any, ax: Axes | None = None, **options: Any) -> Axes:
             if not isinstance(frame, pd.DataFrame):
-                raise LayerlensError(
-                    f"Expected the DataFrame of layerlens.tables.{table}, not {type(frame).__name__}."
-                )
+                raise LayerlensError(f"Expected the DataFrame of layerlens.tables.{table}, not {type(frame).__name__}.")
             if ax is None:
                 from matplotlib import pyplot
 
@@ -111,8 +109,10 @@ def short(name: str) -> str:
 def layer_axis(ax: Axes, frame: pd.DataFrame) -> None:
     names = frame.drop_duplicates("layer").set_index("layer")["name"]
     shown = names.iloc[(len(names) - 1) % (step := -(-len(names) // MAX_TICKS)) :: step]
-    slanted = {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if shown.str.len().sum() > 30 else {}
-    ax.set_xticks(shown.index, [short(name) for name in shown], **slanted)
+    slanted: dict[str, Any] = (
+        {"rotation": 40, "ha": "right", "rotation_mode": "anchor"} if shown.str.len().sum() > 30 else {}
+    )
+    ax.set_xticks(shown.index, [short(name) for name in shown], parse_math=False, **slanted)
     ax.set(xlabel="Layer", xlim=(-0.6, len(names) - 0.4))
     ax.xaxis.grid(False)
 
@@ -120,14 +120,12 @@ def layer_axis(ax: Axes, frame: pd.DataFrame) -> None:
 def percent(*axes: Any) -> None:
     for axis in axes:
         axis.set_major_locator(MaxNLocator(nbins=6, steps=[1, 2, 5, 10]))
-        axis.set_major_formatter(PercentFormatter(1))
+        axis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):g}%")
 
 
 def legend_beside(ax: Axes) -> None:
     """With explicit handles, since matplotlib would drop a label that starts with an underscore."""
-    artists = [
-        line for line in (*ax.lines, *ax.collections) if not str(line.get_label()).startswith("_child")
-    ]
+    artists = [line for line in (*ax.lines, *ax.collections) if not str(line.get_label()).startswith("_child")]
     artists = [artist for artist in artists if artist.get_label() != "_nolegend_"]
     legend = ax.legend(artists, ["."] * len(artists), loc="upper left", bbox_to_anchor=(1, 1))
     for text, artist in zip(legend.get_texts(), artists, strict=True):

@@ -32,9 +32,7 @@ def stable_but_wrong(decisions: pd.DataFrame, ax: Axes, k: int = 2) -> None:
     for band, of_band in rows.groupby("band", sort=False):
         bars = ax.bar(of_band["layer"], of_band["sbw"].fillna(0), color=BAND_COLOURS[band], label=band)
         if len(rows) <= 16:
-            ax.bar_label(
-                bars, [f"{count:,}" for count in of_band["count"]], size=6, padding=1.5, color="#444444"
-            )
+            ax.bar_label(bars, [f"{count:,}" for count in of_band["count"]], size=6, padding=1.5, color="#444444")
     layer_axis(ax, rows)
     percent(ax.yaxis)
     ax.set(ylabel=f"Stable but wrong (k = {k})", ylim=(0, 1.19), yticks=[0, 0.25, 0.5, 0.75, 1])
@@ -63,7 +61,7 @@ def cumulative_decisions(decisions: pd.DataFrame, ax: Axes) -> None:
     ax.axhline(0.5, color=GREY, linestyle="--", lw=0.8)
     layer_axis(ax, decisions)
     percent(ax.yaxis)
-    ax.set(ylabel="Settled by this layer", ylim=(0, 1.03))
+    ax.set(xlabel="Layer (the last includes never)", ylabel="Settled by this layer", ylim=(0, 1.03))
     ax.legend()
 
 
@@ -92,7 +90,7 @@ def decisions_by_class(classes: pd.DataFrame, ax: Axes, k: int = 2) -> None:
     ax.hlines(places, shown["decision_layer"], shown["ecsl"], color="#CCCCCC", zorder=1)
     ax.plot(shown["decision_layer"], places, "o", color=BLUE, ms=5, label="settles")
     ax.plot(shown["ecsl"], places, "D", color=GREEN, ms=4, label="settles on the truth (ECSL)")
-    ax.set_yticks(places, [short(name) for name in shown["class"]])
+    ax.set_yticks(places, [short(name) for name in shown["class"]], parse_math=False)
     ax.yaxis.grid(False)
     ax.set(
         xlabel=f"Mean layer (k = {k})",

@@ -26,7 +26,7 @@ class Drawn:
 def regenerate(
     runs: str | Path | Sequence[str | Path], output: str | Path | None = None, *, on: str | None = None
 ) -> list[Drawn]:
-    """Each run's figures go in RUN/figures, or in `output`. Several runs get a folder each there, and their comparison."""
+    """Draw into RUN/figures, or `output`. There, several runs get a folder each, as does their comparison."""
     paths = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)]
     sources = [(run, [run]) for run in paths]
     if len(paths) > 1 and on is None:
@@ -38,9 +38,7 @@ def regenerate(
             command = " ".join(["layerlens analyze", *map(str, members), *(["--on", on] if on else [])])
             raise LayerlensError(f"{home} has no tables that are up to date. Run `{command}` first.")
         own = names[number] + (f"-{number}" if names.count(names[number]) > 1 else "")
-        folder = (
-            home / "figures" / (on or "") if output is None else Path(output, own if len(paths) > 1 else "")
-        )
+        folder = home / "figures" / (on or "") if output is None else Path(output, own if len(paths) > 1 else "")
         jobs.append((tables, folder, origin))
     return [_draw_all(*job) for job in jobs]
 
@@ -49,9 +47,7 @@ def _draw_all(tables: Tables, folder: Path, origin: str) -> Drawn:
     drawn, of_classifier = Drawn(folder), not {"intervals", "compare_layers"} & tables.keys()
     for name, sheet in SHEETS.items():
         frame = tables.get(sheet.table)
-        if frame is None or (
-            sheet.column and (sheet.column not in frame or frame[sheet.column].isna().all())
-        ):
+        if frame is None or (sheet.column and (sheet.column not in frame or frame[sheet.column].isna().all())):
             if sheet.expected and of_classifier:
                 drawn.skipped.setdefault(sheet.table, []).append(name)
             continue

@@ -11,9 +11,7 @@ import numpy as np
 from layerlens.errors import LayerlensError
 from layerlens.trace import Trace
 
-ARGUMENT_OF_KEY = {
-    name: name for name in ("logits", "labels", "split", "cost", "layers", "classes", "ids")
-} | {
+ARGUMENT_OF_KEY = {name: name for name in ("logits", "labels", "split", "cost", "layers", "classes", "ids")} | {
     "label": "labels",
     "splits": "split",
     "costs": "cost",
@@ -28,19 +26,11 @@ def read_npz(file: str | Path, **options: Any) -> Trace:
     if not file.is_file():
         raise LayerlensError(f"There is no file at {file}.")
     if not zipfile.is_zipfile(file):
-        raise LayerlensError(
-            f"{file} is not a whole .npz file. Save one with numpy.savez(file, logits=, labels=)."
-        )
+        raise LayerlensError(f"{file} is not a whole .npz file. Save one with numpy.savez(file, logits=, labels=).")
     with np.load(file, allow_pickle=False) as archive:
         keys = {ARGUMENT_OF_KEY[key.lower()]: key for key in archive if key.lower() in ARGUMENT_OF_KEY}
         others = sorted(set(archive) - set(keys.values()))
-        if (
-            absent := "logits"
-            if "logits" not in keys
-            else "labels"
-            if others and "labels" not in keys
-            else None
-        ):
+        if absent := "logits" if "logits" not in keys else "labels" if others and "labels" not in keys else None:
             raise LayerlensError(f"{file} has no array named `{absent}`. It has: {', '.join(archive)}.")
         arrays = {argument: _array(archive, key, file) for argument, key in keys.items()}
     trace = Trace.from_logits(**arrays, **options)
@@ -48,7 +38,7 @@ def read_npz(file: str | Path, **options: Any) -> Trace:
     return replace(described, known_readings=trace.readings)
 
 
-def _array(archive: Any, key: str, file: Path) -> np.ndarray:
+def _array(archive: Any, key: str, file: Path) -> Any:
     try:
         return archive[key]
     except (ValueError, OSError, EOFError, zipfile.BadZipFile, zlib.error) as error:

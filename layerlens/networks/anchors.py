@@ -21,9 +21,7 @@ def choose_taps(survey: Survey, names: Sequence[str] | None) -> list[Tap]:
     model = survey.entry.model
     if names is not None and list(names) == [PAPER]:
         if (anchors := _paper_anchors(model, repeats=True)) is None:
-            raise LayerlensError(
-                "The paper has anchors for ResNet-18 and for bottleneck ResNets only. Drop --taps."
-            )
+            raise LayerlensError("The paper has anchors for ResNet-18 and for bottleneck ResNets only. Drop --taps.")
         return [_named(survey, name) for name in anchors]
     names = names or _paper_anchors(model, repeats=False) or _spread(survey)
     taps = [_named(survey, name) for name in dict.fromkeys(names)]
@@ -95,9 +93,7 @@ def _spread(survey: Survey) -> list[str]:
         if call.output.operation in passable and call.output.shape[:1] == (survey.batch,)
         if 0 < call.output.macs < end.macs + (final is None)
     ]
-    points = [
-        _best_of(list(group)) for _, group in groupby(calls, lambda call: call.output and call.output.macs)
-    ]
+    points = [_best_of(list(group)) for _, group in groupby(calls, lambda call: call.output and call.output.macs)]
     names = [call.name.removeprefix("model.") for call in points]
     numbered = [name for name in names if name.rpartition(".")[2].isdigit()]
     blocks = [name for name in numbered if not name.startswith(tuple(f"{other}." for other in numbered))]

@@ -43,7 +43,5 @@ def build_network(architecture: str, classes: int, size: int = CIFAR_SIZE) -> nn
     """An untrained network for square images of 32 or 224 pixels."""
     require_choice("architecture", architecture, ARCHITECTURES)
     if size not in (CIFAR_SIZE, IMAGENET_SIZE):
-        raise LayerlensError(
-            f"These networks take images of {CIFAR_SIZE} or {IMAGENET_SIZE} pixels, not {size}."
-        )
+        raise LayerlensError(f"These networks take images of {CIFAR_SIZE} or {IMAGENET_SIZE} pixels, not {size}.")
     return ARCHITECTURES[architecture](size, classes)

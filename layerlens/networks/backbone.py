@@ -33,9 +33,7 @@ class Backbone:
             try:
                 self.stages, self.channels_last = self._cut(optimised), optimised
                 for tap, ours, theirs in zip(taps, self._tapped(example), expected, strict=True):
-                    if not torch.allclose(
-                        ours, theirs, 0, TOLERANCE * theirs.nan_to_num(0, 0, 0).abs().max().item()
-                    ):
+                    if not torch.allclose(ours, theirs, 0, TOLERANCE * theirs.nan_to_num(0, 0, 0).abs().max().item()):
                         raise ValueError(f"its traced form gives other values at {tap.name}")
                 self.why_whole = None
                 break
@@ -61,9 +59,7 @@ class Backbone:
 
     def _tapped(self, inputs: Inputs) -> list[Tensor]:
         found: dict[int, Tensor] = {}
-        self.run(
-            tuple(tensor.clone() for tensor in inputs), lambda at, tensor: found.update({at: tensor.clone()})
-        )
+        self.run(tuple(tensor.clone() for tensor in inputs), lambda at, tensor: found.update({at: tensor.clone()}))
         return [found[index] for index in range(len(self.taps))]
 
     @contextmanager
@@ -75,9 +71,7 @@ class Backbone:
     def start(self, inputs: Inputs) -> Inputs:
         """The live tensors before the first stage."""
         layout = torch.channels_last if self.channels_last else torch.contiguous_format
-        return tuple(
-            tensor.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor for tensor in inputs
-        )
+        return tuple(tensor.contiguous(memory_format=layout) if tensor.ndim == 4 else tensor for tensor in inputs)
 
     def run(self, inputs: Inputs, visit: Visit, count: int | None = None) -> None:
         """Show the first `count` taps to `visit`, which must copy what it keeps."""

@@ -70,5 +70,5 @@ def read_checkpoint(path: Path) -> Checkpoint:
         for key, tensor in load_file(path).items():
             group, _, name = key.partition("/")
             groups[group][name] = tensor
-    samples = {name: tensor.numpy() for name, tensor in groups["samples"].items()}
+    samples: dict[str, Any] = {name: tensor.numpy() for name, tensor in groups["samples"].items()}
     return Checkpoint(**described, **samples, weights=groups["weights"], optimizer=groups["optimizer"])

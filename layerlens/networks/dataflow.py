@@ -17,11 +17,7 @@ def _macs(operation: Any, arguments: Sequence[Any], keywords: dict[str, Any], re
         query, key, value = arguments[:3]
         return query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
     if operation.__name__.startswith(("mkldnn_rnn_layer", "_cudnn_rnn")):
-        weights = [
-            tensor
-            for tensor in tree_leaves(arguments[1:3])
-            if isinstance(tensor, Tensor) and tensor.ndim == 2
-        ]
+        weights = [tensor for tensor in tree_leaves(arguments[1:3]) if isinstance(tensor, Tensor) and tensor.ndim == 2]
         return arguments[0].shape[:-1].numel() * sum(weight.numel() for weight in weights)
     flops = flop_registry.get(operation.overloadpacket)
     return flops(*arguments, **keywords, out_val=result) // 2 if flops else 0
@@ -84,6 +80,4 @@ def assign_stages(needed: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _dense_tensors(values: Any) -> Iterable[Tensor]:
-    return (
-        v for v in tree_leaves(values) if isinstance(v, Tensor) and v.layout == torch.strided and v.numel()
-    )
+    return (v for v in tree_leaves(values) if isinstance(v, Tensor) and v.layout == torch.strided and v.numel())

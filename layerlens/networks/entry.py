@@ -18,13 +18,7 @@ KeyPath = tuple[Any, ...]
 def tensor_paths(value: Any) -> list[KeyPath]:
     if isinstance(value, Tensor):
         return [()]
-    items = (
-        value.items()
-        if isinstance(value, Mapping)
-        else enumerate(value)
-        if isinstance(value, list | tuple)
-        else ()
-    )
+    items = value.items() if isinstance(value, Mapping) else enumerate(value) if isinstance(value, list | tuple) else ()
     return [(key, *path) for key, item in items for path in tensor_paths(item)]
 
 
@@ -57,17 +51,11 @@ class Entry(nn.Module):
 
     def call(self, inputs: Inputs) -> Any:
         values = [inputs[position] for position in range(self.arity)]
-        return (
-            self.model(**dict(zip(self.keywords, values, strict=True)))
-            if self.keywords
-            else self.model(*values)
-        )
+        return self.model(**dict(zip(self.keywords, values, strict=True))) if self.keywords else self.model(*values)
 
     def forward(self, inputs: Inputs) -> list[Tensor]:
         result = self.call(inputs)
-        return [
-            output(follow(result, path)) for output, path in zip(self.outputs, self.output_paths, strict=True)
-        ]
+        return [output(follow(result, path)) for output, path in zip(self.outputs, self.output_paths, strict=True)]
 
 
 @contextmanager
@@ -82,9 +70,7 @@ def observable() -> Iterator[None]:
         torch.backends.mha.set_fastpath_enabled(enabled)
 
 
-def run_with_hooks(
-    entry: Entry, taps: Sequence[Tap], inputs: Inputs, visit: Callable[[int, Tensor], None]
-) -> None:
+def run_with_hooks(entry: Entry, taps: Sequence[Tap], inputs: Inputs, visit: Callable[[int, Tensor], None]) -> None:
     """Run the whole model, showing each tapped tensor to `visit` before anything can overwrite it."""
     with ExitStack() as hooks:
         for index, tap in enumerate(taps):

@@ -32,9 +32,7 @@ def use_onednn(module: fx.GraphModule) -> None:
         layer: Any = called(node, module)
         if type(layer) is nn.Linear:
             _point_at(node, PackedLinear(layer), module)
-        elif (
-            type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str)
-        ):
+        elif type(layer) is nn.Conv2d and layer.padding_mode == "zeros" and not isinstance(layer.padding, str):
             packed = PackedConvolution(layer)
             _point_at(node, packed, module)
             if _is_residual_sum(user := _only_user(node)) and _is_relu(_only_user(user), module):
@@ -67,9 +65,7 @@ def _is_residual_sum(node: fx.Node | None) -> bool:
 
 
 def _is_relu(node: fx.Node | None, root: nn.Module) -> bool:
-    return node is not None and (
-        type(called(node, root)) is nn.ReLU or node.target in (torch.relu, nn.functional.relu)
-    )
+    return node is not None and (type(called(node, root)) is nn.ReLU or node.target in (torch.relu, nn.functional.relu))
 
 
 class _Packed(nn.Module):
@@ -85,9 +81,7 @@ class PackedLinear(_Packed):
         if weight.dtype not in self._packed:
             self._packed = {weight.dtype: torch.ops.mkldnn._reorder_linear_weight(weight, 1024)}
         packed = self._packed[weight.dtype]
-        return torch.ops.mkldnn._linear_pointwise(
-            inputs.to(weight.dtype), packed, self.layer.bias, "none", [], ""
-        )
+        return torch.ops.mkldnn._linear_pointwise(inputs.to(weight.dtype), packed, self.layer.bias, "none", [], "")
 
 
 class PackedConvolution(_Packed):
@@ -99,9 +93,7 @@ class PackedConvolution(_Packed):
         geometry = (layer.padding, layer.stride, layer.dilation, layer.groups)
         # The best packing depends on the input's shape, and the wrong one is converted slowly at each call.
         if (key := (maps.dtype, maps.shape)) not in self._packed:
-            self._packed = {
-                key: kernels._reorder_convolution_weight(layer.weight, *geometry, list(maps.shape))
-            }
+            self._packed = {key: kernels._reorder_convolution_weight(layer.weight, *geometry, list(maps.shape))}
         weights = (self._packed[key], layer.bias, *geometry)
         if residual is None:
             return kernels._convolution_pointwise(maps, *weights, "relu" if self.relu else "none", [], "")

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from timm.layers import get_notrace_functions
 from torch import fx, nn
 
 from layerlens.networks.dataflow import assign_stages
@@ -17,7 +18,7 @@ LAYERS = (nn.Conv2d, nn.BatchNorm2d, nn.LayerNorm)
 
 class _Tracer(fx.Tracer):
     def __init__(self, taps: Sequence[Tap], opaque: set[type]) -> None:
-        super().__init__()
+        super().__init__(autowrap_functions=tuple(get_notrace_functions()))
         self.taps, self.opaque = taps, opaque
         self.tapped: dict[int, fx.Node] = {}
         self.inside: list[nn.Module] = []
@@ -26,9 +27,7 @@ class _Tracer(fx.Tracer):
         return any(tap.module.startswith(f"{self.path_of_module(module)}.") for tap in self.taps)
 
     def is_leaf_module(self, module: nn.Module, name: str) -> bool:
-        whole = (
-            type(module) in self.opaque or isinstance(module, LAYERS) or super().is_leaf_module(module, name)
-        )
+        whole = type(module) in self.opaque or isinstance(module, LAYERS) or super().is_leaf_module(module, name)
         return whole and not self.holds_tap(module)
 
     def call_module(self, module: nn.Module, forward: Callable[..., Any], args: Any, kwargs: Any) -> Any:
@@ -73,7 +72,7 @@ def called(node: Any, root: nn.Module) -> nn.Module | None:
 
 def _make_explicit(node: fx.Node, root: nn.Module) -> None:
     """Readers of a tensor that was changed in place must depend on that change."""
-    name = node.target if node.op == "call_method" else getattr(node.target, "__name__", "")
+    name = str(node.target) if node.op == "call_method" else getattr(node.target, "__name__", "")
     in_place = getattr(called(node, root), "inplace", False) or node.kwargs.get("inplace")
     if (in_place or (name.endswith("_") and name not in ("and_", "or_", "not_"))) and node.all_input_nodes:
         node.all_input_nodes[0].replace_all_uses_with(node, lambda user: user > node)
@@ -97,25 +96,21 @@ def cut(module: fx.GraphModule, arity: int) -> list[Stage]:
     work = [node for node in nodes if node.op != "get_attr" and node not in given.values()]
     needed = {output: np.zeros(len(taps), bool)}
     for node in reversed(work):
-        needed[node] = np.any([[tap is node for tap in taps], *(needed[user] for user in node.users)], axis=0)
+        needed[node] = np.any([np.array([tap is node for tap in taps]), *(needed[user] for user in node.users)], axis=0)
     stage_of, private = assign_stages(np.array([needed[node] for node in work]).reshape(-1, len(taps)))
     live: list[Any] = [given.get(position) for position in range(arity)]
     stages, done = [], {output}
     for index, tap in enumerate(taps):
         body, branch = ([*compress(work, (stage_of == index) & mask)] for mask in (~private, private))
         done.update(body)
-        after = [
-            node for node in (*live, *body) if node and (node in taps[index:] or node.users.keys() - done)
-        ]
+        after = [node for node in (*live, *body) if node and (node in taps[index:] or node.users.keys() - done)]
         stages.append(Stage(_extract(module, live, body, tuple(after)), _extract(module, after, branch, tap)))
         done.update(branch)
         live = after
     return stages
 
 
-def _extract(
-    root: fx.GraphModule, inputs: Sequence[Any], work: Sequence[fx.Node], result: Any
-) -> fx.GraphModule:
+def _extract(root: fx.GraphModule, inputs: Sequence[Any], work: Sequence[fx.Node], result: Any) -> fx.GraphModule:
     graph = fx.Graph()
     copies = {node: graph.placeholder(f"live_{position}") for position, node in enumerate(inputs)}
 

@@ -33,17 +33,13 @@ class Model:
     checkpoint: Checkpoint | None = None
 
 
-def load_model(
-    model: str | Path | nn.Module, weights: str | Path | None = None, *, pretrained: bool = True
-) -> Model:
+def load_model(model: str | Path | nn.Module, weights: str | Path | None = None, *, pretrained: bool = True) -> Model:
     """`model` is a timm name, a checkpoint from `train`, `file.py:function`, or a module."""
     name = str(model) if isinstance(model, str | Path) else type(model).__name__
     file, _, function = name.rpartition(":")
     if isinstance(model, nn.Module):
         if weights:
-            raise LayerlensError(
-                "`weights` is for a model given by name. Load them into the module yourself."
-            )
+            raise LayerlensError("`weights` is for a model given by name. Load them into the module yourself.")
         module = _unwrapped(model)
     elif file.endswith(".py") or name.endswith(".py"):
         module = _unwrapped(_from_code(Path(file or name).expanduser(), function if file else ""))
@@ -92,13 +88,9 @@ def _from_code(file: Path, function: str) -> nn.Module:
     except Exception as error:  # The user's code can raise anything.
         raise LayerlensError(f"{file}:{function} failed. {type(error).__name__}: {error}") from error
     if not callable(build):
-        raise LayerlensError(
-            f"{file} has no function {function!r}. Write {file}:NAME, where NAME() returns the model."
-        )
+        raise LayerlensError(f"{file} has no function {function!r}. Write {file}:NAME, where NAME() returns the model.")
     if not isinstance(module, nn.Module):
-        raise LayerlensError(
-            f"{file}:{function} must return a torch.nn.Module, but returned {type(module).__name__}."
-        )
+        raise LayerlensError(f"{file}:{function} must return a torch.nn.Module, but returned {type(module).__name__}.")
     return module
 
 

@@ -74,9 +74,7 @@ class _Layer(nn.Module):
         grown = channels + growth
         self.channels = grown // 2 if drops_scale else grown
         self.transitions = nn.ModuleList(
-            _unit(grown * read_factors[s], self.channels * read_factors[s], 1)
-            if drops_scale
-            else nn.Identity()
+            _unit(grown * read_factors[s], self.channels * read_factors[s], 1) if drops_scale else nn.Identity()
             for s in kept
         )
 

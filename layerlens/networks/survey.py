@@ -84,13 +84,9 @@ class Survey:
             known = [known for known, _ in self.entry.model.named_modules()]
             if name not in known:
                 near = difflib.get_close_matches(name, known, cutoff=0) if len(known) > 1 else ["none"]
-                raise LayerlensError(
-                    f"The model has no module {name!r}. The nearest names: {', '.join(near)}."
-                )
+                raise LayerlensError(f"The model has no module {name!r}. The nearest names: {', '.join(near)}.")
             times = f"{count} times" if count else "never"
-            raise LayerlensError(
-                f"The module {name!r} is called {times} in a pass. Tap one that is called once."
-            )
+            raise LayerlensError(f"The module {name!r} is called {times} in a pass. Tap one that is called once.")
         if (output := self.named[module].output) is None:
             raise LayerlensError(f"The module {name!r} returns no tensor. Tap another.")
         return Tap(name, module, output.path)

@@ -31,9 +31,7 @@ class TappedModel:
         keywords: Sequence[str] | None = None,
     ) -> None:
         if isinstance(model, torch.jit.ScriptModule):
-            raise LayerlensError(
-                "A TorchScript module cannot be tapped. Pass the torch.nn.Module that it came from."
-            )
+            raise LayerlensError("A TorchScript module cannot be tapped. Pass the torch.nn.Module that it came from.")
         model = copy.deepcopy(model).to(example[0].device, torch.float32).eval().requires_grad_(False)
         pair, self.example = (tuple(x[torch.arange(count) % len(x)] for x in example) for count in (2, 3))
         with observable():
@@ -60,17 +58,14 @@ class TappedModel:
     def own_heads(self) -> list[nn.Module]:
         """For a model with exits: what turns each tapped tensor into that exit's logits."""
         return [
-            LinearHead.of(self.entry.get_submodule(tap.module)) if tap.before else nn.Identity()
-            for tap in self.taps
+            LinearHead.of(self.entry.get_submodule(tap.module)) if tap.before else nn.Identity() for tap in self.taps
         ]
 
     def costs(self, heads: Sequence[nn.Module]) -> Costs:
         """MACs per sample, with these heads on the taps."""
         head_macs = self.branch_macs + [getattr(head, "macs", 0) for head in heads]
         plain = self.stage_macs.sum() + head_macs[-1] if self.reaches_end else self.plain_macs
-        return Costs(
-            tuple(self.stage_macs.tolist()), tuple(head_macs.tolist()), max(1.0, float(plain)), "MACs"
-        )
+        return Costs(tuple(self.stage_macs.tolist()), tuple(head_macs.tolist()), max(1.0, float(plain)), "MACs")
 
 
 def _enter(model: nn.Module, example: Inputs, keywords: Sequence[str] | None) -> Entry:
@@ -78,13 +73,9 @@ def _enter(model: nn.Module, example: Inputs, keywords: Sequence[str] | None) ->
         entry = Entry(model, tuple(tensor.clone() for tensor in example), keywords)
     except Exception as error:  # The user's forward can raise anything.
         shapes = ", ".join(f"{str(x.dtype).removeprefix('torch.')} {tuple(x.shape)}" for x in example)
-        raise LayerlensError(
-            f"The model failed on a batch of {shapes}. {type(error).__name__}: {error}"
-        ) from error
+        raise LayerlensError(f"The model failed on a batch of {shapes}. {type(error).__name__}: {error}") from error
     if not entry.output_paths:
-        raise LayerlensError(
-            "The model returned no tensor. It must return logits, or a list with those of each exit."
-        )
+        raise LayerlensError("The model returned no tensor. It must return logits, or a list with those of each exit.")
     return entry
 
 

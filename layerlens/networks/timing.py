@@ -37,7 +37,8 @@ def time_stages(
 
     with backbone.running():
         one_pass()
-        passes, deadline = [], clock() + SECONDS
+        deadline = clock() + SECONDS
+        passes = [one_pass()]
         while len(passes) < MIN_PASSES or (len(passes) < MAX_PASSES and clock() < deadline):
             passes.append(one_pass())
     (*stages, tail), (*own, classifier) = (np.median(passes, axis=0) / len(inputs[0])).T.tolist()

@@ -28,13 +28,9 @@ def read_weights(path: Path) -> dict[str, Tensor]:
                 "it, load it yourself and save the weights alone: torch.save(model.state_dict(), path)."
             ) from error
     if isinstance(content, Mapping):
-        content = next(
-            (content[key] for key in NESTING_KEYS if isinstance(content.get(key), Mapping)), content
-        )
+        content = next((content[key] for key in NESTING_KEYS if isinstance(content.get(key), Mapping)), content)
     if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
-        raise LayerlensError(
-            f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path)."
-        )
+        raise LayerlensError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
     return dict(content)
 
 
@@ -50,9 +46,7 @@ def load_weights(module: nn.Module, weights: Mapping[str, Tensor], complaint: st
     expected = module.state_dict()
     given = weights if expected.keys() & weights.keys() else without_wrappers(weights)
     faults = {
-        "missing": [
-            name for name in expected if name not in given and not name.endswith("num_batches_tracked")
-        ],
+        "missing": [name for name in expected if name not in given and not name.endswith("num_batches_tracked")],
         "unexpected": [name for name in given if name not in expected],
         "of another shape": [
             f"{name}, {tuple(given[name].shape)} instead of {tuple(tensor.shape)}"
@@ -70,5 +64,5 @@ def weights_hash(module: nn.Module) -> str:
     for name, tensor in module.state_dict().items():
         if isinstance(tensor, Tensor):
             total.update(name.encode())
-            total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy())
+            total.update(tensor.detach().cpu().contiguous().view(-1).view(torch.uint8).numpy().data)
     return total.hexdigest()[:16]

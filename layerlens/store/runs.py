@@ -32,12 +32,8 @@ def read_manifest(run: Path) -> dict[str, Any]:
     if not (run / MANIFEST).exists():
         if (run / UNFINISHED).exists():
             command = read_json(run / UNFINISHED)["command"]
-            raise LayerlensError(
-                f"{run} is unfinished. Run the same `layerlens {command}` again to finish it."
-            )
-        raise LayerlensError(
-            f"There is no run at {run}. Make one with `layerlens extract` or `layerlens import`."
-        )
+            raise LayerlensError(f"{run} is unfinished. Run the same `layerlens {command}` again to finish it.")
+        raise LayerlensError(f"There is no run at {run}. Make one with `layerlens extract` or `layerlens import`.")
     manifest = read_json(run / MANIFEST)
     if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
         raise LayerlensError(f"{run / MANIFEST} was not written by layerlens. Choose another folder.")
@@ -90,9 +86,7 @@ def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
         lock.parent.mkdir(parents=True, exist_ok=True)
         held.acquire()
     except Timeout as error:
-        raise LayerlensError(
-            f"Another process is writing {guarded}. Wait for it, or choose another."
-        ) from error
+        raise LayerlensError(f"Another process is writing {guarded}. Wait for it, or choose another.") from error
     except OSError as error:
         raise LayerlensError(f"Cannot write {guarded}: {error.strerror}.") from error
     try:

@@ -65,9 +65,7 @@ def monotonicity(trace: Trace, *, product: Product = None) -> pd.DataFrame:
     return _by_method(
         trace,
         product,
-        lambda method: pd.DataFrame(
-            {"drop": levels, "share": (_drops(method)[-1] > levels[:, None]).mean(axis=1)}
-        ),
+        lambda method: pd.DataFrame({"drop": levels, "share": (_drops(method)[-1] > levels[:, None]).mean(axis=1)}),
     )
 
 

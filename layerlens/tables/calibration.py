@@ -21,9 +21,7 @@ def tested(trace: Trace) -> Readings:
 
 def diagrams(readings: Readings, bins: int = 15, binning: Binning = "width") -> list[Reliability]:
     layers = zip(readings.confidence, readings.label_rank == 0, strict=True)
-    return [
-        calibration.reliability(confidence, correct, bins, binning=binning) for confidence, correct in layers
-    ]
+    return [calibration.reliability(confidence, correct, bins, binning=binning) for confidence, correct in layers]
 
 
 def metrics(readings: Readings, bins: int = 15, binning: Binning = "width") -> dict[str, np.ndarray]:
@@ -52,18 +50,14 @@ def layers(trace: Trace | RegressionTrace, *, bins: int = 15, binning: Binning =
         nll = (np.log(2 * np.pi * variance) + error**2 / variance).mean(axis=1) / 2
         rmse, mae = np.sqrt((error**2).mean(axis=1)), np.abs(error).mean(axis=1)
         return frame.assign(rmse=rmse, mae=mae, nll=nll, noise_sd=np.sqrt(trace.noise))
-    frame = frame.assign(
-        **metrics(tested(trace), bins, binning), temperature=np.nan, temperature_at_bound=False
-    )
+    frame = frame.assign(**metrics(tested(trace), bins, binning), temperature=np.nan, temperature_at_bound=False)
     frame["accuracy_low"], frame["accuracy_high"] = wilson_interval(frame["accuracy"].to_numpy(), len(rows))
     omissions, scaled = Omissions(), {}
     with omissions.attempt("temperature scaling"):
         frame["temperature"] = [fit.temperature for fit in trace.temperatures()]
         frame["temperature_at_bound"] = [fit.at_bound for fit in trace.temperatures()]
         scaled = metrics(tested(trace.scaled()), bins, binning)
-    return omissions.join(
-        [frame.assign(**{f"{name}_scaled": scaled.get(name, np.nan) for name in SCALED_COLUMNS})]
-    )
+    return omissions.join([frame.assign(**{f"{name}_scaled": scaled.get(name, np.nan) for name in SCALED_COLUMNS})])
 
 
 @table("calibration")
@@ -75,10 +69,7 @@ def reliability(trace: Trace, *, bins: int = 15, binning: Binning = "width") -> 
         bin=np.tile(np.arange(bins), len(binned)),
         lower=np.concatenate([diagram.edges[:-1] for diagram in binned]),
         upper=np.concatenate([diagram.edges[1:] for diagram in binned]),
-        **{
-            name: np.concatenate([getattr(d, name) for d in binned])
-            for name in ("count", "confidence", "accuracy")
-        },
+        **{name: np.concatenate([getattr(d, name) for d in binned]) for name in ("count", "confidence", "accuracy")},
         ece=np.repeat([diagram.ece for diagram in binned], bins),
     )
 

@@ -43,9 +43,7 @@ def _folder_name(traces: Sequence[Trace], otherwise: str) -> str:
 
 def _setting(trace: Trace, position: int) -> str:
     recorded = trace.provenance
-    training = {
-        key: value for key, value in recorded.get("training", {}).items() if key not in ("seed", "data")
-    }
+    training = {key: value for key, value in recorded.get("training", {}).items() if key not in ("seed", "data")}
     kept = (
         "model",
         "probe",
@@ -59,9 +57,7 @@ def _setting(trace: Trace, position: int) -> str:
     # Weights that layerlens did not train say nothing of how they differ, so their folders' names must.
     name = SEED_IN_NAME.sub("", trace.path.resolve().name) if trace.path else position
     identity = training or name
-    return digest(
-        [recorded.get(key) for key in kept], identity, trace.layers, trace.classes, trace.costs.stages
-    )
+    return digest([recorded.get(key) for key in kept], identity, trace.layers, trace.classes, trace.costs.stages)
 
 
 def _over_seeds(
@@ -88,15 +84,11 @@ def compare_policies(runs: Runs) -> pd.DataFrame:
     both accuracy and `macs`, among the models with the same classes and unit of cost."""
     keys = ["policy", "threshold", "setting", "deployable"]
     frame = _over_seeds(runs, policies, keys, ["accuracy", "top5", "mean_layers", "cost", "macs"])
-    frame["target_met"] = (
-        (frame["accuracy"] >= frame["threshold"]).astype("boolean").mask(frame["threshold"].isna())
-    )
+    frame["target_met"] = (frame["accuracy"] >= frame["threshold"]).astype("boolean").mask(frame["threshold"].isna())
     arena = frame["model"].map({name: _arena(traces[0]) for name, traces in group_seeds(runs).items()})
     ranked = frame[frame["deployable"]].assign(price=frame["macs"].fillna(frame["mean_layers"]), arena=arena)
     ranked = ranked.sort_values(["price", "accuracy"], ascending=[True, False], kind="stable")
-    best_before = ranked.groupby("arena")["accuracy"].transform(
-        lambda column: column.cummax().shift(fill_value=-1)
-    )
+    best_before = ranked.groupby("arena")["accuracy"].transform(lambda column: column.cummax().shift(fill_value=-1))
     frame["pareto"] = frame.index.isin(ranked.index[ranked["accuracy"] > best_before])
     return frame
 

@@ -12,9 +12,7 @@ from layerlens.tables.timeline import decision_summary
 from layerlens.trace import Trace
 
 
-def _against_clean(
-    trace: Trace, rows_of: Callable[[Trace], pd.DataFrame], compared: list[str]
-) -> pd.DataFrame:
+def _against_clean(trace: Trace, rows_of: Callable[[Trace], pd.DataFrame], compared: list[str]) -> pd.DataFrame:
     if not (corrupted := trace.corrupted()):
         raise NotApplicable("the run has no corrupted images. Add them with `layerlens extract --corrupt`")
     clean, frames = rows_of(trace), []

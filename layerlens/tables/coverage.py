@@ -11,7 +11,7 @@ from layerlens.analysis.conformal import at_label, require_level, running_inters
 from layerlens.analysis.seeding import seeded_order
 from layerlens.analysis.softmax import count_true
 from layerlens.errors import NotApplicable
-from layerlens.sets import INTERVAL_METHODS, SET_METHODS, PredictionSets, fit_intervals, fit_sets
+from layerlens.sets import INTERVAL_METHODS, SET_METHODS, PredictionSets, fit_intervals, prediction_sets
 from layerlens.store.logits import Block
 from layerlens.tables.registry import Omissions, by_layer, listed, table
 from layerlens.trace import RegressionTrace, Trace
@@ -54,12 +54,7 @@ def sets(
     fitted: dict[str, Any] = {}
     for name in listed(method, SET_METHODS if isinstance(trace, Trace) else INTERVAL_METHODS):
         with omissions.attempt(name):
-            is_set = isinstance(trace, Trace)
-            fitted[name] = (
-                fit_sets(trace, name, alpha, seed)
-                if is_set
-                else fit_intervals(trace, name, alpha, sequences, seed)
-            )
+            fitted[name] = prediction_sets(trace, name, alpha=alpha, sequences=sequences, seed=seed)
     if isinstance(trace, Trace):
         totals = list(_set_totals(trace, list(fitted.values()))) if fitted else []
     else:
@@ -78,9 +73,7 @@ def sets(
 
 
 @table("sets", regression=True, when=lambda trace: isinstance(trace, RegressionTrace))
-def intervals(
-    trace: RegressionTrace, *, alpha: float = 0.05, sequences: int = 1, seed: int = 0
-) -> pd.DataFrame:
+def intervals(trace: RegressionTrace, *, alpha: float = 0.05, sequences: int = 1, seed: int = 0) -> pd.DataFrame:
     """One row per method, layer and each of up to 2,000 samples. `x` is the input, if that is one number."""
     if not isinstance(trace, RegressionTrace):
         raise NotApplicable("it is for regression; `layerlens.prediction_sets` gives a classifier's sets")

@@ -75,11 +75,7 @@ def best_on_cal(trace: Trace, name: str, allowed: str, order: list[str]) -> pd.D
     trace.required_rows("cal", labelled=True)
     on_cal = outcomes(trace, name, "cal")[0].assign(error=lambda rows: 1 - rows["accuracy"])
     best = on_cal.query(allowed).sort_values(order, kind="stable").head(1)
-    return (
-        outcomes(trace, name, "test")[0]
-        .loc[best.index]
-        .assign(cal_accuracy=best["accuracy"], cal_cost=best["cost"])
-    )
+    return outcomes(trace, name, "test")[0].loc[best.index].assign(cal_accuracy=best["accuracy"], cal_cost=best["cost"])
 
 
 @table("policies")
@@ -89,6 +85,4 @@ def operating_points(trace: Trace, *, max_drop: float = 0.01) -> pd.DataFrame:
     floor = (trace.readings("cal", labelled=True).label_rank[-1] == 0).mean() - max_drop - 1e-12
     # A policy on a transform would cost another pass over the logits of `cal`.
     names = [name for name, kind in POLICIES.items() if kind.deployable and not kind.transform]
-    return pd.concat(
-        [best_on_cal(trace, name, f"accuracy >= {floor}", ["cost"]) for name in names], ignore_index=True
-    )
+    return pd.concat([best_on_cal(trace, name, f"accuracy >= {floor}", ["cost"]) for name in names], ignore_index=True)

@@ -38,17 +38,13 @@ def table(
         @wraps(function)
         def compute(trace: Any, *arguments: Any, **options: Any) -> pd.DataFrame:
             if not isinstance(trace, BaseTrace):
-                raise LayerlensError(
-                    f"Expected a trace, as from layerlens.load(run), but got {type(trace).__name__}."
-                )
+                raise LayerlensError(f"Expected a trace, as from layerlens.load(run), but got {type(trace).__name__}.")
             if not isinstance(trace, kind):
                 raise NotApplicable("it is for classifiers, and this is a regression trace")
             trace.required_rows("test")
             return function(trace, *arguments, **options)
 
-        TABLES[function.__name__] = Table(
-            group, compute, lambda trace: isinstance(trace, kind) and bool(when(trace))
-        )
+        TABLES[function.__name__] = Table(group, compute, lambda trace: isinstance(trace, kind) and bool(when(trace)))
         return cast(Function, compute)
 
     return register

@@ -42,9 +42,7 @@ def analyze(
     """
     trace = load(run) if isinstance(run, str | Path) else run
     if trace.path is None or trace.id is None:
-        raise LayerlensError(
-            "This trace has no run folder. Save it first, or call the functions of layerlens.tables."
-        )
+        raise LayerlensError("This trace has no run folder. Save it first, or call the functions of layerlens.tables.")
     folder, origin = trace.path / "tables" / (on or ""), trace.id
     for group in (groups := listed(only, GROUPS)):
         require_choice("analysis", group, GROUPS)
@@ -52,15 +50,11 @@ def analyze(
     for option in options:
         require_choice("option", option, sorted({key for keys in taken.values() for key in keys} - {"trace"}))
     if on is not None:
-        require_choice(
-            "transform of a classifier's trace", on, TRANSFORMS if isinstance(trace, Trace) else ()
-        )
+        require_choice("transform of a classifier's trace", on, TRANSFORMS if isinstance(trace, Trace) else ())
         trace = getattr(trace, on)(**((options.get("product") or {}) if on == "product" else {}))
     wanted = {name: table for name, table in TABLES.items() if table.group in groups}
     jobs = {
-        name: partial(
-            table.compute, trace, **{key: value for key, value in options.items() if key in taken[name]}
-        )
+        name: partial(table.compute, trace, **{key: value for key, value in options.items() if key in taken[name]})
         for name, table in wanted.items()
         if table.applies(trace)
     }
@@ -107,9 +101,7 @@ def _compute_and_save(
     for name, frame in tables.items():
         frame.attrs["trace"] = origin
         write_result(frame, folder / f"{name}.parquet", overwrite=True)
-    record_files(
-        folder, [f"{name}.parquet" for name in tables], origin, [f"{name}.parquet" for name in replaced]
-    )
+    record_files(folder, [f"{name}.parquet" for name in tables], origin, [f"{name}.parquet" for name in replaced])
     return Analysis(tables, dict(omissions), folder)
 
 

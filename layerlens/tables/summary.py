@@ -65,7 +65,7 @@ def _exits(tables: Tables) -> Iterator[str]:
     full = policies.query("policy == 'static'")["accuracy"].iloc[-1]
     if pd.notna(full):
         yield f"The cheapest way to stay within a point of the last layer on `cal` is {describe_policy(best)}."
-        yield f"On `test` it has accuracy {best['accuracy']:.1%}, against {full:.1%}, at {best['cost']:.0%} of the cost."
+        yield f"On `test`: accuracy {best['accuracy']:.1%}, against {full:.1%}, at {best['cost']:.0%} of the cost."
         pcee = policies.query(f"policy == 'pcee' and threshold <= {full}")
         yield f"PCEE misses {(~pcee['target_met']).sum()} of the {len(pcee)} targets that the last layer meets."
 
@@ -95,9 +95,7 @@ def _sets(tables: Tables) -> Iterator[str]:
 
 def _corruptions(tables: Tables) -> Iterator[str]:
     last = tables["robustness"].groupby(["corruption", "severity"], as_index=False).last()
-    changes = [
-        f"{row.corruption} {row.severity}: {100 * row.accuracy_change:+.1f}" for row in last.itertuples()
-    ]
+    changes = [f"{row.corruption} {row.severity}: {100 * row.accuracy_change:+.1f}" for row in last.itertuples()]
     yield f"The last layer's accuracy changes, in points, by {', '.join(changes)}."
 
 
@@ -114,9 +112,7 @@ FINDINGS: list[tuple[str, str, str, Callable[[Tables], Iterator[str]]]] = [
 
 def findings(tables: Tables) -> dict[str, str]:
     found = {
-        title: " ".join(write(tables))
-        for title, name, column, write in FINDINGS
-        if column in tables.get(name, ())
+        title: " ".join(write(tables)) for title, name, column, write in FINDINGS if column in tables.get(name, ())
     }
     return {title: text for title, text in found.items() if text}
 
@@ -158,10 +154,8 @@ def _paragraphs(texts: Mapping[str, str], analysis: Analysis) -> str:
         by_reason.setdefault(reason, []).append(part)
     left_out = " ".join(f"{', '.join(parts)} ({reason})." for reason, parts in by_reason.items())
     texts = {**texts, "Left out": left_out, "Tables": str(analysis.folder)}
-    options = {"subsequent_indent": " " * 13, "break_long_words": False, "break_on_hyphens": False}
-    return "\n".join(
-        textwrap.fill(f"{title:<13}{text}", WIDTH, **options) for title, text in texts.items() if text
-    )  # type: ignore[arg-type]
+    wrapper = textwrap.TextWrapper(WIDTH, subsequent_indent=" " * 13, break_long_words=False, break_on_hyphens=False)
+    return "\n".join(wrapper.fill(f"{title:<13}{text}") for title, text in texts.items() if text)
 
 
 def headline(trace: BaseTrace) -> str:
@@ -169,14 +163,11 @@ def headline(trace: BaseTrace) -> str:
     if (probe := trace.provenance.get("probe")) not in (None, "own"):
         facts.append(f"{probe} probes")
     facts.append(
-        f"{len(trace.layers)} layers"
-        + (f", {len(trace.classes):,} classes" if isinstance(trace, Trace) else "")
+        f"{len(trace.layers)} layers" + (f", {len(trace.classes):,} classes" if isinstance(trace, Trace) else "")
     )
     tested = len(trace.rows("test"))
     unlabelled = tested - len(trace.rows("test", labelled=True))
-    return f"{', '.join(facts)}, {tested:,} test samples" + (
-        f" ({unlabelled:,} unlabelled)" if unlabelled else ""
-    )
+    return f"{', '.join(facts)}, {tested:,} test samples" + (f" ({unlabelled:,} unlabelled)" if unlabelled else "")
 
 
 def summarise(trace: BaseTrace, analysis: Analysis) -> str:
@@ -193,14 +184,11 @@ def summarise_comparison(analysis: Analysis) -> str:
         parts.append(
             grid(
                 last,
-                {"model": ("model", "s"), "runs": ("runs", "d")}
-                | {k: (v, ".2%") for k, v in columns.items()},
+                {"model": ("model", "s"), "runs": ("runs", "d")} | {k: (v, ".2%") for k, v in columns.items()},
             )
         )
     if "equal_cost" in tables:
-        chosen = (
-            tables["equal_cost"].query("chosen").assign(spent=lambda rows: rows["macs"] / rows["small_macs"])
-        )
+        chosen = tables["equal_cost"].query("chosen").assign(spent=lambda rows: rows["macs"] / rows["small_macs"])
         formats = {"small_model": ("small, in full", "s"), "small_accuracy": ("accuracy", ".2%")}
         formats |= {
             "model": ("large, with exits", "s"),
@@ -208,15 +196,11 @@ def summarise_comparison(analysis: Analysis) -> str:
             "accuracy": ("accuracy", ".2%"),
         }
         formats |= {"accuracy_sd": ("sd", ".2%"), "spent": ("of small's cost", ".1%")}
-        parts.append(
-            f"At the small model's cost, with policy and threshold chosen on `cal`:\n{grid(chosen, formats)}"
-        )
+        parts.append(f"At the small model's cost, with policy and threshold chosen on `cal`:\n{grid(chosen, formats)}")
     texts = {}
     if "compare_policies" in tables:
         front = tables["compare_policies"].query("pareto")["model"].value_counts()
-        texts["Pareto front"] = (
-            ", ".join(f"{count} points from {model}" for model, count in front.items()) + "."
-        )
+        texts["Pareto front"] = ", ".join(f"{count} points from {model}" for model, count in front.items()) + "."
     return "\n\n".join([*parts, _paragraphs(texts, analysis)])
 
 
@@ -231,14 +215,10 @@ def show_sets(frame: pd.DataFrame, limit: int | None) -> str:
             )
         else:
             truth = rows["target"].iloc[0]
-            shown = [
-                "empty" if row.empty else f"{row.lower:.4g} to {row.upper:.4g}" for row in rows.itertuples()
-            ]
+            shown = ["empty" if row.empty else f"{row.lower:.4g} to {row.upper:.4g}" for row in rows.itertuples()]
         formats = {"layer": ("layer", "d"), "name": ("name", "s"), "shown": ("set", "s")}
         lines.append(f"Sample {sample_id}" + (f", truly {truth}" if pd.notna(truth) else ""))
         lines.append(grid(rows.assign(shown=shown), formats) + "\n")
     if limit and len(samples) > limit:
-        lines.append(
-            f"And {len(samples) - limit:,} more. Name samples by their ids, or write them all with -o FILE."
-        )
+        lines.append(f"And {len(samples) - limit:,} more. Name samples by their ids, or write them all with -o FILE.")
     return "\n".join(lines).rstrip()

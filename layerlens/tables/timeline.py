@@ -96,8 +96,7 @@ def decision_layers(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
             count=np.bincount(decided["decision_layer"], minlength=depth),
             share=share,
             cumulative=share.cumsum(),
-            sbw=1
-            - group_mean(labelled["decision_layer"].to_numpy(), labelled["correct"].to_numpy(float), depth),
+            sbw=1 - group_mean(labelled["decision_layer"].to_numpy(), labelled["correct"].to_numpy(float), depth),
             ecsl_share=shares(labelled["ecsl"]),
             awf_share=shares(labelled["awf"]),
         )
@@ -124,9 +123,7 @@ def decision_classes(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
         decided = _decided(trace, window).join(per_sample).loc[lambda rows: rows["label"] >= 0]
         decided = decided.assign(never_stable=~decided["stable"], sbw=1.0 - decided["correct"])
         groups = decided.groupby(["k", "label"])
-        means = groups[
-            ["accuracy", "decision_layer", "never_stable", "sbw", "ecsl", "awf", *FLIP_METRICS]
-        ].mean()
+        means = groups[["accuracy", "decision_layer", "never_stable", "sbw", "ecsl", "awf", *FLIP_METRICS]].mean()
         frames.append(groups.size().to_frame("samples").join(means).reset_index())
     frame = pd.concat(frames, ignore_index=True)
     frame.insert(2, "class", np.array(trace.classes)[frame["label"]])

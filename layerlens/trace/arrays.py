@@ -32,12 +32,7 @@ def layers_first(logits: Any, samples: int | None, order: str | None) -> np.ndar
         require_choice("order", order, ("layers-first", "samples-first"))
     if array.ndim == 2:
         array = array[None]
-    elif (
-        order is None
-        and not listed
-        and samples is not None
-        and array.shape[0] == array.shape[1] == samples > 1
-    ):
+    elif order is None and not listed and samples is not None and array.shape[0] == array.shape[1] == samples > 1:
         raise LayerlensError(
             f"Logits of shape {array.shape} could have layers or samples first. "
             "Say which, with --order (order= in Python) layers-first or samples-first."
@@ -45,9 +40,7 @@ def layers_first(logits: Any, samples: int | None, order: str | None) -> np.ndar
     elif order == "samples-first" or (order is None and array.shape[1] != samples == array.shape[0]):
         array = array.swapaxes(0, 1)
     if samples is not None and array.shape[1] != samples:
-        raise LayerlensError(
-            f"There are {samples:,} labels, but the logits have shape {as_array(logits).shape}."
-        )
+        raise LayerlensError(f"There are {samples:,} labels, but the logits have shape {as_array(logits).shape}.")
     require_within_limit("layers", array.shape[0])
     require_within_limit("classes", array.shape[2])
     return array
@@ -110,9 +103,7 @@ def as_ids(values: Any, count: int) -> np.ndarray:
     ids = ids.astype(np.int64) if ids.dtype.kind in "iu" else _as_text(ids)
     distinct, repeats = np.unique(ids, return_counts=True)
     if len(distinct) < count:
-        raise LayerlensError(
-            f"The sample id {distinct[repeats.argmax()]} occurs {repeats.max()} times. Keep one."
-        )
+        raise LayerlensError(f"The sample id {distinct[repeats.argmax()]} occurs {repeats.max()} times. Keep one.")
     return ids if ids.dtype.kind == "i" else ids.astype(object)
 
 

@@ -52,9 +52,7 @@ class BaseTrace(ABC):
         """The row numbers of `cal`, of `test`, or of both."""
         if split is not None:
             require_choice("split", split, SPLITS)
-        chosen = (
-            np.ones(len(self), bool) if split is None else self.cached(split, lambda: self.split == split)
-        )
+        chosen = np.ones(len(self), bool) if split is None else self.cached(split, lambda: self.split == split)
         return np.flatnonzero(chosen & self.has_answer if labelled else chosen)
 
     def required_rows(self, split: str, *, labelled: bool = False) -> np.ndarray:
@@ -100,9 +98,7 @@ class BaseTrace(ABC):
         return self.open(writer.run, manifest)
 
     def _samples(self) -> pa.Table:
-        return pa.table(
-            {"sample_id": self.ids, "split": pa.array(SPLITS).take((self.split == "test").astype(int))}
-        )
+        return pa.table({"sample_id": self.ids, "split": pa.array(SPLITS).take((self.split == "test").astype(int))})
 
     @abstractmethod
     def _write_outputs(self, folder: Path) -> tuple[dict[str, Any], str]:

@@ -82,9 +82,7 @@ class Trace(BaseTrace):
         def read(rows: np.ndarray) -> np.ndarray:
             picked = np.take(values, rows, axis=1) if values.flags.c_contiguous else values[:, rows]
             with np.errstate(divide="ignore", over="ignore"):
-                return np.ascontiguousarray(
-                    np.log(picked, dtype=float) if probabilities else picked, np.float32
-                )
+                return np.ascontiguousarray(np.log(picked, dtype=float) if probabilities else picked, np.float32)
 
         sample_ids = arrays.as_ids(ids, count)
         splits = arrays.as_split(split, sample_ids, seed)
@@ -133,7 +131,7 @@ class Trace(BaseTrace):
     def assemble(self, function: BlockFunction, split: str | None, dtype: type) -> np.ndarray:
         """`function(logits, rows)` of each block, which keeps the logits' shape, as one array."""
         rows = self.rows(split)
-        result = np.empty((len(self.layers), len(rows), len(self.classes)), dtype)
+        result: np.ndarray = np.empty((len(self.layers), len(rows), len(self.classes)), dtype)
         for block, part in self.map_blocks(lambda block, z: (block, function(z, block.rows)), split):
             result[:, np.searchsorted(rows, block.rows)] = part
         return result
@@ -145,18 +143,14 @@ class Trace(BaseTrace):
             for name in ("cal", "test"):
                 readings.assign(np.s_[:, self.rows(name)], self.readings(name))
         else:
-            readings = self.cached(
-                ("readings", split), partial(self.known_readings or self._read_logits, split)
-            )
+            readings = self.cached(("readings", split), partial(self.known_readings or self._read_logits, split))
         known = self.has_answer[self.rows(split)]
         return readings.select(np.s_[:, known]) if labelled and not known.all() else readings
 
     def _read_logits(self, split: str) -> Readings:
         rows = self.rows(split)
         readings = Readings.empty(len(self.layers), len(rows))
-        for block, part in self.map_blocks(
-            lambda block, z: (block, read_softmax(z, self.labels[block.rows])), split
-        ):
+        for block, part in self.map_blocks(lambda block, z: (block, read_softmax(z, self.labels[block.rows])), split):
             start = np.searchsorted(rows, block.rows[0])
             readings.assign(np.s_[:, start : start + len(block.rows)], part)
         return readings
@@ -183,32 +177,20 @@ class Trace(BaseTrace):
 
         blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
         provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
-        unstored = {
-            "raw": False,
-            "posterior": None,
-            "known_readings": None,
-            "path": None,
-            "id": None,
-        } | changes
-        return replace(self, blocks=blocks, provenance=provenance, **unstored)
+        unstored: dict[str, Any] = {"raw": False, "posterior": None, "known_readings": None, "path": None, "id": None}
+        return replace(self, blocks=blocks, provenance=provenance, **unstored | changes)
 
     def scaled(self) -> "Trace":
         """Each layer divided by its temperature."""
         inverse = np.array([1 / fit.temperature for fit in self.temperatures()], np.float32)[:, None, None]
-        return self.cached(
-            "scaled", lambda: self.transformed("scaled", lambda z, _: z * inverse, raw=self.raw)
-        )
+        return self.cached("scaled", lambda: self.transformed("scaled", lambda z, _: z * inverse, raw=self.raw))
 
     def product(self, weights: Any = None, *, clip: float | None = None, softplus: bool = False) -> "Trace":
         """Product anytime. By default exit j of E has the weight j / E; the slides use all ones."""
         self.require_raw("the product")
         depth = len(self.layers)
         powers = np.arange(1, depth + 1) / depth if weights is None else as_array(weights).astype(float)
-        if (
-            powers.shape not in ((), (1,), (depth,))
-            or not (powers > 0).all()
-            or not (clip is None or clip > 0)
-        ):
+        if powers.shape not in ((), (1,), (depth,)) or not (powers > 0).all() or not (clip is None or clip > 0):
             raise LayerlensError(f"The product takes one weight or {depth}, and a clip, all above 0.")
         powers, all_dead = np.broadcast_to(powers, depth), np.zeros((depth, len(self)), bool)
 
@@ -223,22 +205,16 @@ class Trace(BaseTrace):
     def fell_back(self, split: str) -> np.ndarray:
         """Where, in (layers, samples), a product found every class dead and used the plain softmax."""
         self.readings(split)
-        return self.cached("fell back", lambda: np.zeros((len(self.layers), len(self)), bool))[
-            :, self.rows(split)
-        ]
+        return self.cached("fell back", lambda: np.zeros((len(self.layers), len(self)), bool))[:, self.rows(split)]
 
     def caching(self) -> "Trace":
         """At each layer, the most confident exit so far."""
 
         def known(split: str) -> Readings:
             own = self.readings(split)
-            return own.select(
-                (transforms.most_confident_exit(own.confidence), np.arange(own.confidence.shape[1]))
-            )
+            return own.select((transforms.most_confident_exit(own.confidence), np.arange(own.confidence.shape[1])))
 
-        caching = partial(
-            self.transformed, "caching", lambda z, _: transforms.caching(z), known_readings=known
-        )
+        caching = partial(self.transformed, "caching", lambda z, _: transforms.caching(z), known_readings=known)
         return self.cached("caching", caching)
 
     def ensemble(self) -> "Trace":
@@ -251,13 +227,9 @@ class Trace(BaseTrace):
     def laplace(self, *, draws: int = 50, temperature: float = 1.0, seed: int = 0) -> "Trace":
         """The Laplace predictive of each exit's last linear layer."""
         if self.posterior is None:
-            raise NotApplicable(
-                self.provenance.get("no_laplace", "it needs the posterior that `extract` stores")
-            )
+            raise NotApplicable(self.provenance.get("no_laplace", "it needs the posterior that `extract` stores"))
         if draws < 1 or not temperature > 0:
-            raise LayerlensError(
-                f"Laplace needs draws and a temperature above 0, not {draws} and {temperature}."
-            )
+            raise LayerlensError(f"Laplace needs draws and a temperature above 0, not {draws} and {temperature}.")
         posterior = self.posterior()
         noise = np.random.default_rng(seed).standard_normal((draws, len(self.classes)), np.float32)
         directions = noise @ posterior.factor.swapaxes(1, 2)
@@ -269,15 +241,11 @@ class Trace(BaseTrace):
 
     def require_raw(self, method: str) -> None:
         if not self.raw:
-            raise NotApplicable(
-                f"{method} needs raw logits, and this trace holds probabilities or their logs"
-            )
+            raise NotApplicable(f"{method} needs raw logits, and this trace holds probabilities or their logs")
 
     def corrupted(self) -> dict[str, "Trace"]:
         """The traces of corrupted `test` images through this run's heads, by corruption."""
-        runs = (
-            sorted(found.parent for found in self.path.glob(f"corrupted/*/{MANIFEST}")) if self.path else []
-        )
+        runs = sorted(found.parent for found in self.path.glob(f"corrupted/*/{MANIFEST}")) if self.path else []
         traces = {run.name: self.cached(run, partial(Trace.open, run, read_manifest(run))) for run in runs}
         return {name: trace for name, trace in traces.items() if trace.provenance["clean_trace"] == self.id}
 
@@ -308,9 +276,7 @@ class Trace(BaseTrace):
         if self.thumbnails:
             write_thumbnails(self.thumbnails(), folder)
         has = {"has_posterior": bool(self.posterior), "has_thumbnails": bool(self.thumbnails)}
-        return {"classes": self.classes, "raw": self.raw, "parts": parts, **has}, digest(
-            sorted(checksums), self.labels
-        )
+        return {"classes": self.classes, "raw": self.raw, "parts": parts, **has}, digest(sorted(checksums), self.labels)
 
     @classmethod
     def open(cls, run: Path, manifest: dict[str, Any]) -> Self:

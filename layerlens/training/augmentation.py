@@ -19,9 +19,7 @@ from layerlens.data.source import Record, Source
 class SmallImages:
     """Decoded once and kept on the device. A batch is padded, shifted and flipped in one gather."""
 
-    def __init__(
-        self, source: Source, preprocessing: Preprocessing, shift: int, device: torch.device
-    ) -> None:
+    def __init__(self, source: Source, preprocessing: Preprocessing, shift: int, device: torch.device) -> None:
         pixels = torch.cat(list(read_batches(source, preprocessing, 512)))
         self.size, self.shift = pixels.shape[1], shift
         self.padded = torch.nn.functional.pad(pixels, (0, 0, shift, shift, shift, shift)).to(device)
@@ -58,9 +56,7 @@ class LargeImages:
 
     def _crop(self, row: int, draw: np.ndarray) -> np.ndarray:
         place = self.places[row]
-        image = decode(
-            place if isinstance(place, Path) else os.pread(self.spill.fileno(), *place), self.ids[row]
-        )
+        image = decode(place if isinstance(place, Path) else os.pread(self.spill.fileno(), *place), self.ids[row])
         area, aspect = (0.08 + 0.92 * draw[0]) * image.width * image.height, (4 / 3) ** (2 * draw[1] - 1)
         width, height = min((area * aspect) ** 0.5, image.width), min((area / aspect) ** 0.5, image.height)
         left, top = draw[2] * (image.width - width), draw[3] * (image.height - height)

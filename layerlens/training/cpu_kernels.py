@@ -13,7 +13,7 @@ def use_fast_kernels(network: nn.Module) -> None:
     for module in list(network.modules()):
         if isinstance(module, Attention):
             # The fused backward pass is several times slower than two matrix products in bfloat16.
-            module.fused_attn = False
+            module.fused_attn = False  # type: ignore[misc]
         if isinstance(module, nn.Sequential) and [type(step) for step in module[1:]] == [
             nn.BatchNorm2d,
             nn.ReLU,
@@ -32,11 +32,7 @@ class NarrowNormReLU(nn.BatchNorm2d):
     """
 
     def forward(self, maps: Tensor) -> Tensor:
-        return (
-            _ByRows.apply(maps, self.weight, self.bias, self)
-            if self.training
-            else super().forward(maps).relu_()
-        )
+        return _ByRows.apply(maps, self.weight, self.bias, self) if self.training else super().forward(maps).relu_()
 
 
 def _rows(maps: Tensor) -> Tensor:
@@ -53,14 +49,15 @@ class _ByRows(torch.autograd.Function):
     def forward(context: Any, maps: Tensor, weight: Tensor, bias: Tensor, norm: Any) -> Tensor:
         rows, width = _rows(maps), maps.shape[3]
         columns = torch.zeros(2, rows.shape[1], dtype=weight.dtype)
-        means, variances = (s.view(width, -1) for s in torch.batch_norm_update_stats(rows, *columns, 0.0))
+        means, variances = (s.view(width, -1) for s in torch.ops.aten.batch_norm_update_stats(rows, *columns, 0.0))
         mean = means.mean(dim=0)
         variance = (variances + (means - mean).square()).mean(dim=0)
         count = len(rows) * width
+        norm.num_batches_tracked += 1
         norm.running_mean.lerp_(mean, norm.momentum)
         norm.running_var.lerp_(variance * count / (count - 1), norm.momentum)
         wide = torch.stack([weight, bias, mean, variance]).repeat(1, width)
-        result = torch.native_batch_norm(rows, *wide, False, 0.0, norm.eps)[0].relu_()
+        result = torch.ops.aten.native_batch_norm(rows, *wide, False, 0.0, norm.eps)[0].relu_()
         context.save_for_backward(maps, result, wide)
         context.eps = norm.eps
         return _maps(result, maps)
@@ -75,10 +72,8 @@ class _ByRows(torch.autograd.Function):
             gated, rows, weight, mean, variance, None, None, False, context.eps, [True] * 3
         )
         of_weight, of_bias = totals = torch.stack(sums).view(2, width, -1).sum(dim=1)
-        slope, offset = totals.repeat(1, width) * (
-            weight * (variance + context.eps).rsqrt() / (len(rows) * width)
-        )
-        through_statistics = torch.native_batch_norm(
+        slope, offset = totals.repeat(1, width) * (weight * (variance + context.eps).rsqrt() / (len(rows) * width))
+        through_statistics = torch.ops.aten.native_batch_norm(
             rows, slope, offset, mean, variance, False, 0.0, context.eps
         )
         return _maps(direct.sub_(through_statistics[0]), maps), of_weight, of_bias, None

@@ -64,6 +64,7 @@ def fit_and_select(
     )
 
 
+@torch.no_grad()
 def mean_loss(examples: Examples, logits_of: Callable[[Tensor], Tensor]) -> float:
     losses = (torch.nn.functional.cross_entropy(logits_of(x), y, reduction="sum") for x, y in examples)
     return float(sum(losses)) / len(examples)

@@ -70,9 +70,7 @@ def train(
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         weights = build_network(architecture, len(classes), size).state_dict()
-    fresh = Checkpoint(
-        settings, classes, asdict(preprocessing), learns.fingerprints, reserved, weights=weights
-    )
+    fresh = Checkpoint(settings, classes, asdict(preprocessing), learns.fingerprints, reserved, weights=weights)
 
     with exclusive(output.with_name(f".{output.name}.lock"), output):
         checkpoint = _resume_or(fresh, output, overwrite)
@@ -92,9 +90,7 @@ def _sources(
         separate = limited(relabel(separate, main.classes or ()), limit, seed)
     splits = split(limited(main, limit, seed), separate, seed)
     if len(np.unique(splits.train.labels)) < 2:
-        raise LayerlensError(
-            f"Training needs labelled images of at least 2 classes, and {main.name} has fewer."
-        )
+        raise LayerlensError(f"Training needs labelled images of at least 2 classes, and {main.name} has fewer.")
     return splits.train, splits.held_out.subset(splits.held_out.labelled)
 
 
@@ -113,9 +109,7 @@ def _with_changes(recipe: Recipe, changes: dict[str, Any]) -> Recipe:
 
 def _resume_or(fresh: Checkpoint, output: Path, overwrite: bool) -> Checkpoint:
     if output.is_dir():
-        raise LayerlensError(
-            f"{output} is a folder, but a checkpoint is one file. Try -o {output}/model.safetensors."
-        )
+        raise LayerlensError(f"{output} is a folder, but a checkpoint is one file. Try -o {output}/model.safetensors.")
     if not output.exists():
         return fresh
     try:
@@ -129,9 +123,7 @@ def _resume_or(fresh: Checkpoint, output: Path, overwrite: bool) -> Checkpoint:
         changed = [key for key, value in fresh.settings.items() if present.settings.get(key) != value]
         what = f"a checkpoint with other {', '.join(changed)}"
     if not overwrite:
-        raise LayerlensError(
-            f"{output} holds {what}. Choose another name, or pass --overwrite to replace it."
-        )
+        raise LayerlensError(f"{output} holds {what}. Choose another name, or pass --overwrite to replace it.")
     return fresh
 
 
@@ -146,11 +138,7 @@ def _run_epochs(
     recipe, device = stepper.recipe, stepper.device
     stepper.restore_optimizer(checkpoint.optimizer)
     small = checkpoint.settings["image_size"] == CIFAR_SIZE
-    images = (
-        SmallImages(learns, preprocessing, recipe.shift, device)
-        if small
-        else LargeImages(learns, IMAGENET_SIZE)
-    )
+    images = SmallImages(learns, preprocessing, recipe.shift, device) if small else LargeImages(learns, IMAGENET_SIZE)
     test_pixels = list(read_batches(held_out, preprocessing, recipe.batch_size)) if small else None
     labels = torch.from_numpy(learns.labels).to(device)
     steps = -(-len(learns) // recipe.batch_size)
@@ -171,11 +159,7 @@ def _run_epochs(
         if not np.isfinite(losses).all():
             raise LayerlensError(f"The loss became infinite in epoch {epoch + 1}. Lower --learning-rate.")
         batches = test_pixels or read_batches(held_out, preprocessing, recipe.batch_size)
-        tested = (
-            _errors(stepper, preprocessing, batches, held_out.labels)
-            if len(held_out)
-            else [np.nan] * len(errors)
-        )
+        tested = _errors(stepper, preprocessing, batches, held_out.labels) if len(held_out) else [np.nan] * len(errors)
         note(f"Error at the last exit: {errors[-1]:.1%} in training, {tested[-1]:.1%} on held-out images.")
         columns = {"train_loss": losses, "train_error": errors, "test_error": tested}
         checkpoint.history += [

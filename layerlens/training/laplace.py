@@ -42,9 +42,7 @@ def fit_laplace(head: LinearHead, training_blocks: Iterable[Tensor]) -> LastLaye
         return total / count**0.5 + torch.eye(len(total)) / PRIOR_VARIANCE**0.5
 
     feature_root = _cholesky(precision(of_features))
-    whitener = torch.linalg.solve_triangular(
-        feature_root, torch.eye(width + 1, dtype=torch.float64), upper=False
-    )
+    whitener = torch.linalg.solve_triangular(feature_root, torch.eye(width + 1, dtype=torch.float64), upper=False)
     factor = torch.linalg.cholesky(torch.cholesky_inverse(_cholesky(precision(of_classes))))
     return LastLayer(head, whitener.to(head.weight), factor.float())
 

@@ -61,9 +61,7 @@ def _logits(weights: Tensor, features: Tensor) -> Tensor:
     return torch.addmm(weights[:, -1:], weights[:, :-1], features.T)
 
 
-def _solve(
-    parts: Sequence[Examples], covariance: Tensor, penalty: float, start: Tensor, tolerance: float
-) -> Tensor:
+def _solve(parts: Sequence[Examples], covariance: Tensor, penalty: float, start: Tensor, tolerance: float) -> Tensor:
     count, classes = sum(map(len, parts)), len(start)
     ridge = torch.full_like(start[0], penalty)
     ridge[-1] = INTERCEPT_PENALTY

@@ -25,9 +25,7 @@ def fit_paper(fit: Examples, select: Examples, classes: int, seed: int) -> Linea
             for batch in torch.randperm(len(labels), generator=random).to(labels.device).split(BATCH):
                 optimizer.zero_grad()
                 with torch.enable_grad():
-                    cross_entropy(
-                        linear(features[batch], *weights), labels[batch], label_smoothing=0.1
-                    ).backward()
+                    cross_entropy(linear(features[batch], *weights), labels[batch], label_smoothing=0.1).backward()
                 optimizer.step()
         loss = mean_loss(select, lambda features: linear(features, *weights))
         schedule.step(loss)

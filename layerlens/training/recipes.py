@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from timm.optim import Muon
@@ -34,7 +35,10 @@ class Recipe:
             return torch.optim.AdamW(network.parameters(), rate, weight_decay=decay, foreach=True)
         matrices = [weight for weight in network.parameters() if weight.ndim in (2, 4)]
         others = [weight for weight in network.parameters() if weight.ndim not in (2, 4)]
-        groups = [{"params": matrices}, {"params": others, "weight_decay": 0.0, "use_fallback": True}]
+        groups: list[dict[str, Any]] = [
+            {"params": matrices},
+            {"params": others, "weight_decay": 0.0, "use_fallback": True},
+        ]
         return Muon(groups, rate, decay, momentum=0.9, nesterov=True)
 
     def rate_at(self, done: float) -> float:

@@ -52,7 +52,5 @@ class Stepper:
             at, key = name.split("/")
             # In the weight's own memory layout, as it was before saving.
             like = weights[int(at)]
-            state[int(at)][key] = (
-                torch.empty_like(like).copy_(tensor) if tensor.shape == like.shape else tensor
-            )
+            state[int(at)][key] = torch.empty_like(like).copy_(tensor) if tensor.shape == like.shape else tensor
         self.optimizer.load_state_dict(self.optimizer.state_dict() | {"state": state})

@@ -1,0 +1,107 @@
+import subprocess
+import sys
+
+import numpy as np
+import pandas as pd
+import pytest
+from samples import synthetic_logits
+
+from layerlens.cli import main
+
+MODEL = """
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 6, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+
+def nothing():
+    return 3
+"""
+
+
+@pytest.fixture
+def run(monkeypatch, capsys, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "model.py").write_text(MODEL)
+    for seed in range(2):
+        logits, labels = synthetic_logits(seed=seed)
+        np.savez(f"{seed}.npz", logits=logits, labels=labels, cost=[1, 2, 3, 4, 5])
+
+    def call(line, fails=False):
+        monkeypatch.setattr(sys, "argv", ["layerlens", *line.split()])
+        with pytest.raises(SystemExit) as stopped:
+            main()
+        assert bool(stopped.value.code) == fails, stopped.value.code
+        return stopped.value.code if fails else capsys.readouterr().out
+
+    return call
+
+
+def test_demo(run, tmp_path):
+    assert "Decisions" in run("demo -o out")
+    assert pd.read_parquet("out/tables/layers.parquet")["accuracy"].iloc[-1] > 0.9
+    assert (tmp_path / "out/figures/reliability.png").exists()
+
+
+def test_a_users_own_model(run, images):
+    assert "6 x 30 x 30" in run("layers model.py:build --shape 3,32,32 --taps 1,2")
+    assert "2 layers, 3 classes, 10 test samples" in run(
+        f"extract model.py:build {images} -o out --taps 1,2 --limit 20"
+    )
+
+
+def test_several_runs_and_their_sets(run, tmp_path):
+    for seed in range(2):
+        run(f"import {seed}.npz -o runs/net-{seed}")
+    assert "Pareto front" in run("analyze runs/net-0 runs/net-1 --only calibration")
+    assert pd.read_parquet("runs/comparison/tables/compare_layers.parquet")["runs"].tolist() == [2] * 5
+    run("figures runs/comparison runs/net-1 runs/net-0 -o pictures")
+    assert (tmp_path / "pictures/comparison/error_against_macs.png").exists()
+    run("analyze runs/net-0 --on product --product-weights 1 --only policies")
+    assert "pcee" in set(pd.read_parquet("runs/net-0/tables/product/policies.parquet")["policy"])
+    assert "Sample 17, truly" in run("sets runs/net-0 17")
+    run("sets runs/net-0 -o sets.parquet --method raps")
+    assert len(pd.read_parquet("sets.parquet")) == 5 * 300
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("analyze nowhere", "no run at nowhere"),
+        ("import model.py -o out", "numpy.savez"),
+        ("import 0.npz -o model.py", "Cannot write model.py"),
+        ("layers resnet5o", "resnet5o is not a timm model"),
+        ("layers model.py", "no function"),
+        ("layers model.py:nothing", "returned int"),
+        ("layers model.py:build", "--shape"),
+        ("extract model.py:build nowhere -o out", "no data at nowhere"),
+        ("extract model.py:build . -o out", "no images"),
+        ("extract model.py:build 0.npz -o out", "Cannot read 0.npz"),
+        ("extract 0.npz {images} -o out", "not a whole checkpoint"),
+        ("extract model.py:build {images} -o out --probe deep", "Unknown probe 'deep'"),
+        ("extract model.py:build {images} -o out --device tpu", "'tpu'"),
+        ("extract model.py:build {images} -o out --limit 1", "check --limit"),
+        ("train resnet {images} -o out", "msdnet-small"),
+        ("train vit-small {images} -o out --epochs 0", "--epochs must be above 0"),
+    ],
+)
+def test_a_mistake_gets_one_message(run, images, line, message):
+    error = run(line.format(images=images), fails=True)
+    assert message in error
+    assert "\n" not in error
+
+
+@pytest.mark.parametrize(
+    ("line", "unwanted"),
+    [("--help", "numpy torch"), ("analyze out", "torch matplotlib"), ("figures out", "torch")],
+)
+def test_heavy_libraries_load_only_where_they_are_needed(run, line, unwanted):
+    run("import 0.npz -o out")
+    run("analyze out --only calibration")
+    command = [sys.executable, "-X", "importtime", "-m", "layerlens", *line.split()]
+    imported = {
+        row.rpartition("|")[2].strip()
+        for row in subprocess.run(command, capture_output=True, text=True, check=True).stderr.splitlines()
+    }
+    assert "typer" in imported
+    assert not imported & set(unwanted.split())

@@ -1,0 +1,129 @@
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from scipy.special import softmax
+
+import layerlens as ll
+from layerlens.importers import read_npz
+
+FORMS = {
+    "samples first": lambda z, y: (z.swapaxes(0, 1), y),
+    "torch": lambda z, y: (torch.tensor(z, requires_grad=True), torch.tensor(y)),
+    "a list of tensors": lambda z, y: (list(torch.tensor(z)), y.tolist()),
+    "float64": lambda z, y: (z.astype(float), pd.Series(y)),
+    "a column of whole floats": lambda z, y: (z, y[:, None].astype(float)),
+    "unsigned labels": lambda z, y: (np.asfortranarray(z), y.astype(np.uint8)),
+}
+
+
+@pytest.mark.parametrize("form", FORMS)
+def test_other_forms_give_the_same_trace(arrays, form):
+    assert ll.Trace.from_logits(*FORMS[form](*arrays)).predictions().equals(ll.Trace.from_logits(*arrays).predictions())
+
+
+def test_defaults(arrays):
+    trace = ll.Trace.from_logits(*arrays)
+    assert (len(trace.rows("cal")), trace.ids.tolist()) == (300, list(range(600)))
+    assert trace.relative_costs() == pytest.approx([0.2, 0.4, 0.6, 0.8, 1])
+    assert (trace.split != ll.Trace.from_logits(*arrays, seed=1).split).any()
+
+
+def test_samples_sorted_by_class_are_still_split_at_random(arrays):
+    trace = ll.Trace.from_logits(arrays[0], np.sort(arrays[1]))
+    assert np.bincount(trace.labels[trace.rows("cal")]).min() > 25
+
+
+@pytest.mark.parametrize("mark", [-1, -100])
+def test_unlabelled_samples_are_counted_and_left_out(arrays, mark):
+    logits, labels = arrays
+    kept, split = np.arange(600) % 3 > 0, np.where(np.arange(600) % 2, "cal", "test")
+    marked = ll.Trace.from_logits(logits, np.where(kept, labels, mark), split)
+    removed = ll.Trace.from_logits(logits[:, kept], labels[kept], split[kept], ids=np.flatnonzero(kept))
+    pd.testing.assert_frame_equal(ll.tables.layers(marked), ll.tables.layers(removed))
+    for table, column in (
+        (ll.tables.policies, "accuracy"),
+        (ll.tables.sets, "coverage"),
+        (ll.tables.decision_layers, "sbw"),
+    ):
+        np.testing.assert_allclose(table(marked)[column], table(removed)[column])
+    assert ll.tables.decisions(marked, k=2)["ecsl"].isna().sum() == 100
+
+
+def test_class_names_as_labels_and_an_absent_class(arrays):
+    logits, labels = arrays
+    names, labels = np.array(list("gfedcba")), np.minimum(labels, 5)
+    trace = ll.Trace.from_logits(logits, names[labels], classes=names)
+    assert (trace.labels.tolist(), len(trace.classes)) == (labels.tolist(), 7)
+
+
+def broken(logits, value):
+    logits = logits.copy()
+    logits[3, 41, 2] = value
+    return logits
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda z, y: {"labels": y + 1}, "from 1 to 7"),
+        (lambda z, y: {"labels": y + 0.5}, "whole numbers"),
+        (lambda z, y: {"labels": y[:-1]}, "599 labels"),
+        (lambda z, y: {"labels": np.eye(7)[y]}, "one value per sample"),
+        (lambda z, y: {"labels": ["cat"] * 600}, "not a class name"),
+        (lambda z, y: {"logits": softmax(z, axis=2)}, "--probabilities"),
+        (lambda z, y: {"probabilities": True}, "declared"),
+        (lambda z, y: {"logits": broken(z, np.nan)}, "sample 41 at layer L3"),
+        (lambda z, y: {"logits": broken(z, np.inf)}, "sample 41 at layer L3"),
+        (lambda z, y: {"logits": z[:, :5], "labels": y[:5]}, "layers or samples first"),
+        (lambda z, y: {"logits": z[..., :1]}, "at least 2 classes"),
+        (lambda z, y: {"logits": np.zeros((2000, 600, 2), np.int8)}, "at most 1,024"),
+        (lambda z, y: {"split": ["train"] * 600}, "`cal` or `test`"),
+        (lambda z, y: {"ids": [7] * 600}, "id 7 occurs"),
+        (lambda z, y: {"cost": [5, 4, 3, 2, 1]}, "cumulative"),
+        (lambda z, y: {"layers": ["a"]}, "1 layer names"),
+    ],
+)
+def test_mistakes_are_refused_with_their_cause(arrays, change, message):
+    with pytest.raises(ll.LayerlensError, match=message):
+        ll.Trace.from_logits(**{"logits": arrays[0], "labels": arrays[1]} | change(*arrays))
+
+
+def test_a_masked_class_changes_nothing(arrays):
+    masked = np.concatenate([arrays[0], np.full((5, 600, 1), -np.inf, np.float32)], axis=2)
+    traces = [ll.Trace.from_logits(logits, arrays[1]) for logits in (arrays[0], masked)]
+    for table, column in (
+        (ll.tables.layers, "nll_scaled"),
+        (ll.tables.anytime, "entropy"),
+        (ll.tables.sets, "size"),
+    ):
+        np.testing.assert_allclose(table(traces[1])[column], table(traces[0])[column], rtol=0.02)
+
+
+def test_npz_keys_in_any_case_and_layers_in_stored_order(tmp_path):
+    names = [f"L{number}" for number in range(12)]
+    logits = np.random.default_rng(0).normal(size=(12, 4, 3)).astype(np.float16)
+    np.savez(tmp_path / "a.npz", Logits=logits, LABELS=[0, 1, 2, 0], layers=names, split=[b"Cal", b"test"] * 2)
+    trace = read_npz(tmp_path / "a.npz").save(tmp_path / "run")
+    assert ll.tables.layers(trace)["name"].tolist() == names
+    np.testing.assert_array_equal(trace.logits(), logits)
+
+
+class Trap:
+    def __reduce__(self):
+        return pytest.fail, ("the file's code ran",)
+
+
+def test_files_never_run_code(tmp_path):
+    (tmp_path / "a.pkl").write_bytes(pickle.dumps(Trap()))
+    np.savez(tmp_path / "b.npz", logits=np.array([Trap()]), labels=[0])
+    np.savez(tmp_path / "c.npz", logits=np.ones((2, 3, 4)), targets=[0, 1, 2])
+    for name, message in (
+        ("a.pkl", "numpy.savez"),
+        ("b.npz", "Python objects"),
+        ("c.npz", "no array named `labels`"),
+    ):
+        with pytest.raises(ll.LayerlensError, match=message):
+            read_npz(tmp_path / name)
