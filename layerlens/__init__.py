@@ -6,30 +6,40 @@ from typing import TYPE_CHECKING, Any
 from layerlens.errors import LayerlensError, NotApplicable
 
 if TYPE_CHECKING:
-    from layerlens import analysis, figures, tables
+    from layerlens import analysis, figures, runtime, tables
+    from layerlens.planning import NotCertified, Policy, plan
     from layerlens.sets import prediction_sets
     from layerlens.trace import RegressionTrace, Trace, load
 
 __all__ = [
     "LayerlensError",
     "NotApplicable",
+    "NotCertified",
+    "Policy",
     "RegressionTrace",
     "Trace",
     "analysis",
     "figures",
     "load",
+    "plan",
     "prediction_sets",
+    "runtime",
     "tables",
 ]
 
+_HOMES = {
+    "planning": ("NotCertified", "Policy", "plan"),
+    "sets": ("prediction_sets",),
+    "trace": ("RegressionTrace", "Trace", "load"),
+}
+
 
 def __getattr__(name: str) -> Any:
-    """Imports on first use, so that the command line starts without NumPy, pandas or matplotlib."""
-    if name in ("analysis", "figures", "tables"):
-        return import_module(f"layerlens.{name}")
-    if name in __all__:
-        return getattr(import_module("layerlens.sets" if name == "prediction_sets" else "layerlens.trace"), name)
-    raise AttributeError(f"module 'layerlens' has no attribute {name!r}")
+    """Imports on first use, so that the command line starts without NumPy, pandas, matplotlib or torch."""
+    if name not in __all__:
+        raise AttributeError(f"module 'layerlens' has no attribute {name!r}")
+    home = next((home for home, names in _HOMES.items() if name in names), None)
+    return getattr(import_module(f"layerlens.{home}"), name) if home else import_module(f"layerlens.{name}")
 
 
 def __dir__() -> list[str]:

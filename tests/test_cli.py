@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -50,6 +51,23 @@ def test_a_users_own_model(run, images):
     )
 
 
+def test_from_extraction_to_a_faster_model(run, images, tmp_path):
+    run(f"extract model.py:build {images} -o out --taps 1,2 --probe strong")
+    assert "highest that can" in run("plan out --accuracy 0.999", fails=True)
+    assert "With 95% confidence, accuracy is at least 50%" in run("plan out --accuracy 0.5")
+    run(f"predict out {images / 'test' / 'dog'} -o new.parquet")
+    predicted = pd.read_parquet("new.parquet")
+    assert list(predicted)[:5] == ["sample_id", "prediction", "class", "confidence", "layer"]
+    assert predicted["class"].mode().item() == "dog"
+    assert "exists" in run(f"predict out {images} -o new.parquet", fails=True)
+    measured = json.loads(run(f"bench out {images} --json --batch-size 8"))
+    assert measured["accuracy"] == pytest.approx(pd.read_parquet("out/tables/certified.parquet")["accuracy"].item())
+    assert {"speedup", "predicted_speedup", "full_accuracy", "latency_p95_ms"} < set(measured)
+    assert "full model" in run(f"bench out {images} --policy confidence --threshold 0.9")
+    run("analyze out")
+    assert pd.read_parquet("out/tables/latency.parquet")["policy"].tolist() == ["certified", "confidence"]
+
+
 def test_several_runs_and_their_sets(run, tmp_path):
     for seed in range(2):
         run(f"import {seed}.npz -o runs/net-{seed}")
@@ -93,7 +111,12 @@ def test_a_mistake_gets_one_message(run, images, line, message):
 
 @pytest.mark.parametrize(
     ("line", "unwanted"),
-    [("--help", "numpy torch"), ("analyze out", "torch matplotlib"), ("figures out", "torch")],
+    [
+        ("--help", "numpy torch"),
+        ("analyze out", "torch matplotlib"),
+        ("figures out", "torch"),
+        ("plan out --budget 0.5", "torch matplotlib"),
+    ],
 )
 def test_heavy_libraries_load_only_where_they_are_needed(run, line, unwanted):
     run("import 0.npz -o out")

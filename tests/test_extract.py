@@ -24,9 +24,9 @@ def passes(monkeypatch):
     """The sizes of the batches that go through the backbone, apart from the model's own check on 3 inputs."""
     sizes, call = [], Extractor.__call__
 
-    def counting(self, inputs):
+    def counting(self, inputs, *kinds):
         sizes.extend([len(inputs[0])] * (len(inputs[0]) != 3))
-        return call(self, inputs)
+        return call(self, inputs, *kinds)
 
     monkeypatch.setattr(Extractor, "__call__", counting)
     return sizes

@@ -31,7 +31,7 @@ TINY = {
 
 def features(model, inputs, taps=None, dtype=torch.float32):
     extractor = Extractor(TappedModel(model, (inputs,), taps), dtype, None)
-    return extractor, extractor((inputs.clone(),)).split(extractor.widths, dim=1)
+    return extractor, extractor((inputs.clone(),))["pooled"].split(extractor.widths, dim=1)
 
 
 def with_running_statistics(model):
@@ -64,7 +64,7 @@ def test_stages_give_what_hooks_on_the_plain_model_give(name):
             torch.testing.assert_close(mine, expected, rtol=1e-3, atol=1e-4 * expected.abs().max())
         assert ours[-1][:, 0].tolist() == model(images).argmax(dim=1).tolist()
     torch.testing.assert_close(
-        extractor((images[2:3],))[0], torch.cat(ours, dim=1)[2], rtol=1e-3, atol=1e-5 * ours[-2].abs().max()
+        extractor((images[2:3],))["pooled"][0], torch.cat(ours, dim=1)[2], rtol=1e-3, atol=1e-5 * ours[-2].abs().max()
     )
 
 

@@ -109,7 +109,7 @@ def members(logits: np.ndarray, keys: np.ndarray, shift: float, taus: Sequence[f
     log_ratio = np.zeros(len(alive), np.float32)
     for layer, tau in enumerate(taus):
         own = _concentration(logits[layer].reshape(-1)[alive], shift, tau)
-        alive, log_ratio, own = (values[own > 0] for values in (alive, log_ratio, own))
+        alive, log_ratio, own = alive[own > 0], log_ratio[own > 0], own[own > 0]
         (sample, label), layer_keys = np.divmod(alive, classes), mix(keys, layer)
         drawn, total = gamma(own, mix(layer_keys[sample], label + 1)), _total(logits[layer], shift, tau)
         others = _lumped(total - np.bincount(sample, own, samples), layer_keys)

@@ -29,3 +29,7 @@ class Costs:
         if evaluated is not None:
             heads *= np.isin(np.arange(len(heads)), evaluated)
         return np.cumsum(heads + self.stages)
+
+    def cut_at(self, layer: int) -> float:
+        """The cost of the model cut short at `layer`, as a fraction of the plain model's."""
+        return float(self.at_exits([layer])[layer] / self.plain)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import typer
 
-from layerlens.cli import models, offline
+from layerlens.cli import deployment, models, offline
 from layerlens.errors import LayerlensError
 
 app = typer.Typer(
@@ -25,6 +25,9 @@ COMMANDS: list[Callable[..., None]] = [
     offline.analyze,
     offline.figures,
     offline.sets,
+    deployment.plan,
+    deployment.predict,
+    deployment.bench,
 ]
 for command in COMMANDS:
     app.command(command.__name__.rstrip("_"))(command)

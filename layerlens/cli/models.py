@@ -41,7 +41,7 @@ def layers(
 ) -> None:
     """List a model's tap points, shapes and cumulative cost."""
     from layerlens.extract import list_layers
-    from layerlens.tables.summary import grid
+    from layerlens.tables.text import grid
 
     frame = list_layers(model, taps=taps, shape=numbers(shape, int))
     frame = frame.assign(shape=[" x ".join(map(str, shape)) for shape in frame["shape"]], macs=frame["macs"] / 1e6)
@@ -55,7 +55,7 @@ def extract(
     output: OutputRun,
     test: Test = None,
     limit: Limit = None,
-    probe: Annotated[str | None, Option(help="linear (the default) or paper.")] = None,
+    probe: Annotated[str | None, Option(help="linear (the default), paper or strong.")] = None,
     taps: Taps = None,
     weights: Annotated[Path | None, Option(metavar="FILE", help="Local weights, in place of the hub's.")] = None,
     label: Label = None,

@@ -105,7 +105,7 @@ def sets(
     """Show samples' prediction sets, or intervals, at each layer."""
     from layerlens.sets import prediction_sets
     from layerlens.store.files import write_result
-    from layerlens.tables.summary import show_sets
+    from layerlens.tables.text import show_sets
     from layerlens.trace import load
 
     frame = prediction_sets(load(run), method, alpha=alpha, sequences=sequences, seed=seed).frame(samples or None)

@@ -45,3 +45,8 @@ def read_batches(
     together = batch_size * -(-DECODE_TOGETHER // batch_size)
     for stacked in thread_map(stack, iter(lambda: list(islice(records, together)), [])):
         yield from stacked.split(batch_size)
+
+
+def as_input(batch: torch.Tensor, source: Source, preprocessing: Preprocessing) -> torch.Tensor:
+    """What the model takes. Call it on the device: pixels are a quarter of the size to copy."""
+    return preprocessing.normalise(batch) if source.kind == "images" else batch

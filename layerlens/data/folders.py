@@ -51,3 +51,9 @@ def open_folder(folder: Path, id_prefix: str = "") -> Source:
         read_rows=lambda rows: (folder / files[row] for row in rows),
         rows=np.arange(len(files)),
     )
+
+
+def open_image(file: Path) -> Source:
+    """One unlabelled image."""
+    ids, labels = np.array([file.name], object), np.array([UNLABELLED])
+    return Source(str(file), "images", ids, labels, (), lambda rows: iter([file] * len(rows)), np.arange(1))

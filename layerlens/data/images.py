@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
-from PIL import Image, ImageOps
+from PIL import ExifTags, Image, ImageOps
 from timm.data import create_transform
 
 from layerlens.data.source import Record
@@ -22,11 +22,16 @@ def decode(record: Record, sample_id: str) -> Image.Image:
         with Image.open(record if isinstance(record, Path) else io.BytesIO(bytes(record))) as image:
             require_within_limit("pixels in an image", image.width * image.height)
             image.load()
-            ImageOps.exif_transpose(image, in_place=True)
+            return upright_rgb(image)
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error).rstrip(".")
         where = record if isinstance(record, Path) else sample_id
         raise LayerlensError(f"Cannot read the image {where}: {cause}. Replace or remove it.") from error
+
+
+def upright_rgb(image: Image.Image) -> Image.Image:
+    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
+        image = ImageOps.exif_transpose(image)
     if image.mode.startswith("I"):
         # Pillow clips 16-bit grey at 255 instead of scaling it.
         return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)).convert("RGB")

@@ -68,6 +68,10 @@ def as_batch(batch: Any) -> Batch:
     return Batch(tensors, keywords, as_column(answers, len(inputs[0]), "a batch's labels"))
 
 
+def real_tokens(token_mask: TokenMask | None, inputs: Sequence[Tensor]) -> Tensor | None:
+    return None if token_mask is None else token_mask(*inputs).bool()
+
+
 def find_token_mask(model: nn.Module, batch: Batch) -> TokenMask | None:
     """Reads the padding from an input named like Hugging Face's `attention_mask` or torch's `padding_mask`."""
     names = batch.keywords or tuple(inspect.signature(model.forward).parameters)

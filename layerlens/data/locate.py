@@ -4,7 +4,7 @@ import re
 from collections.abc import Callable
 from pathlib import Path
 
-from layerlens.data.folders import files_below, open_folder, subfolders
+from layerlens.data.folders import IMAGE_SUFFIXES, files_below, open_folder, open_image, subfolders
 from layerlens.data.parquet import open_parquet
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
@@ -12,29 +12,36 @@ from layerlens.errors import LayerlensError
 HELD_OUT_NAMES = ("test", "val", "validation", "valid")
 SPLIT_NAMES = ("train", *HELD_OUT_NAMES)
 
-Opener = Callable[[], Source]
+# Takes the feature columns to read, if they are settled already.
+Opener = Callable[[list[str] | None], Source]
 
 
 def open_data(
-    data: str | Path, test: str | Path | None = None, *, label: str | None = None, target: str | None = None
+    data: str | Path,
+    test: str | Path | None = None,
+    *,
+    label: str | None = None,
+    target: str | None = None,
+    columns: list[str] | None = None,
 ) -> tuple[Source, Source | None]:
     """The main source, and the held-out one if DATA has one or `test` names one."""
     if label and target:
         raise LayerlensError("Give --label for classes or --target for regression, not both.")
     parts = _parts(_local(data), label, target)
-    if test is not None:
-        held_out = _parts(_local(test), label, target)
-        return parts.get("train", next(iter(parts.values())))(), _held_out(held_out)
-    if "train" in parts and len(parts) > 1:
-        return parts["train"](), _held_out(parts)
-    return _held_out(parts), None
+    if test is None and not ("train" in parts and len(parts) > 1):
+        return _held_out(parts, columns), None
+    main = parts.get("train", next(iter(parts.values())))(columns)
+    held_out = _held_out(parts if test is None else _parts(_local(test), label, target), main.columns)
+    if held_out.kind != main.kind:
+        raise LayerlensError(f"{main.name} holds {main.kind}, but {held_out.name} holds {held_out.kind}.")
+    return main, held_out
 
 
-def _held_out(parts: dict[str, Opener]) -> Source:
+def _held_out(parts: dict[str, Opener], columns: list[str] | None) -> Source:
     """Benchmarks often publish `test` without labels, and then `val` is the held-out set."""
     names = [name for name in HELD_OUT_NAMES if name in parts] or list(parts)
     for name in names:
-        if (source := parts[name]()).labelled.any():
+        if (source := parts[name](columns)).labelled.any():
             break
     return source
 
@@ -70,11 +77,13 @@ def _parts(path: Path, label: str | None, target: str | None) -> dict[str, Opene
     """The sources in `path` by split name, or the whole of it under the name ''."""
 
     def tables(files: list[Path], root: Path) -> Opener:
-        return lambda: open_parquet(files, root, label, target)
+        return lambda columns: open_parquet(files, root, label, target, columns)
 
     def images(folder: Path, id_prefix: str) -> Opener:
-        return lambda: open_folder(folder, id_prefix)
+        return lambda _: open_folder(folder, id_prefix)
 
+    if path.is_file() and path.suffix.lower() in IMAGE_SUFFIXES:
+        return {"": lambda _: open_image(path)}
     if path.is_file():
         return {"": tables([path], path.parent)}
     if files := list(files_below(path, (".parquet", ".pq"))):

@@ -21,20 +21,25 @@ ID_COLUMNS = ("id", "sample_id", "index")
 READ_ROWS = 256
 
 
-def open_parquet(files: Sequence[Path], root: Path, label: str | None, target: str | None) -> Source:
-    """`label` names the class column; `target` names a numeric one instead, for regression."""
+def open_parquet(
+    files: Sequence[Path], root: Path, label: str | None, target: str | None, columns: list[str] | None
+) -> Source:
+    """`label` names the class column; `target` names a numeric one instead, for regression.
+
+    `columns` are the features to read, by default all that are numeric.
+    """
     with reading(files[0]):
         schema = pq.read_schema(files[0])
     answer = _answer_column(schema, target or label, files[0])
     images = [field.name for field in schema if _is_image(field.type)]
     if len(images) > 1:
         raise LayerlensError(f"{files[0]} has several image columns ({', '.join(images)}). Keep one.")
-    inputs = images or _feature_columns(schema, answer, files[0])
+    inputs = images or columns or _feature_columns(schema, answer, files[0])
     counts, answers = [], []
     for file in files:
         with reading(file), pq.ParquetFile(file) as parquet:
             if missing := set(filter(None, [*inputs, answer])) - set(parquet.schema_arrow.names):
-                raise LayerlensError(f"{file} lacks the column {min(missing)!r}, which {files[0]} has.")
+                raise LayerlensError(f"{file} lacks the column {min(missing)!r}, which the other data has.")
             counts.append(parquet.metadata.num_rows)
             blank = pd.Series(UNLABELLED, range(counts[-1]))
             answers.append(parquet.read([answer]).column(0).to_pandas() if answer else blank)
@@ -52,6 +57,7 @@ def open_parquet(files: Sequence[Path], root: Path, label: str | None, target: s
         classes=classes,
         read_rows=partial(_read_rows, files, counts, inputs),
         rows=np.arange(len(ids)),
+        columns=None if images else inputs,
     )
 
 
@@ -134,7 +140,7 @@ def _batches(parquet: pq.ParquetFile, columns: list[str], rows: np.ndarray) -> I
         if len(wanted := _within(rows, start, count)):
             seen = 0
             for batch in parquet.iter_batches(READ_ROWS, [group], columns, use_threads=False):
-                yield batch.take(_within(wanted, seen, len(batch)))
+                yield batch.select(columns).take(_within(wanted, seen, len(batch)))
                 seen += len(batch)
         start += count
 

@@ -26,6 +26,8 @@ class Source:
     classes: tuple[str, ...] | None
     read_rows: Callable[[np.ndarray], Iterator[Record]]
     rows: np.ndarray
+    # The names of a table's feature columns, in the order that the model takes them.
+    columns: list[str] | None = None
     known_fingerprints: np.ndarray | None = None
 
     def __len__(self) -> int:

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 
 from layerlens.analysis.parallel import spans
 from layerlens.data.splits import Splits
-from layerlens.extract.cache import FeatureCache
+from layerlens.extract.store import FeatureStore
 from layerlens.store.logits import BLOCK_SAMPLES, blocks_over
 from layerlens.trace import RegressionTrace, Trace
 from layerlens.trace.arrays import as_split
@@ -39,7 +39,7 @@ class HeldOut:
 
 def classification_trace(
     samples: HeldOut,
-    cache: FeatureCache,
+    store: FeatureStore,
     heads: Sequence[nn.Module],
     last_layers: Sequence[LastLayer],
     has_baseline: bool,
@@ -47,13 +47,13 @@ def classification_trace(
     **fields: Any,
 ) -> Trace:
     def logits(rows: np.ndarray) -> np.ndarray:
-        return _through(heads, cache, samples.keys[rows], device)
+        return _through(heads, store, samples.keys[rows], device)
 
     def posterior() -> Posterior:
-        variance = _through([layer.variance for layer in last_layers], cache, samples.keys, device)
+        variance = _through([layer.variance for layer in last_layers], store, samples.keys, device)
         return Posterior(variance, torch.stack([layer.factor for layer in last_layers]).numpy())
 
-    own = cache.read(len(heads), samples.keys).numpy() if has_baseline else None
+    own = store.read(len(heads), samples.keys).numpy() if has_baseline else None
     return Trace(
         ids=samples.ids,
         split=samples.split,
@@ -65,8 +65,8 @@ def classification_trace(
     )
 
 
-def regression_trace(samples: HeldOut, cache: FeatureCache, heads: Sequence[Any], **fields: Any) -> RegressionTrace:
-    mean, variance = np.moveaxis(_through(heads, cache, samples.keys, torch.device("cpu")), -1, 0)
+def regression_trace(samples: HeldOut, store: FeatureStore, heads: Sequence[Any], **fields: Any) -> RegressionTrace:
+    mean, variance = np.moveaxis(_through(heads, store, samples.keys, torch.device("cpu")), -1, 0)
     noise = np.array([head.noise.item() for head in heads])
     return RegressionTrace(
         ids=samples.ids,
@@ -82,13 +82,13 @@ def regression_trace(samples: HeldOut, cache: FeatureCache, heads: Sequence[Any]
 @torch.no_grad()
 def _through(
     functions: Sequence[Callable[[Tensor], Tensor]],
-    cache: FeatureCache,
+    store: FeatureStore,
     keys: np.ndarray,
     device: torch.device,
 ) -> np.ndarray:
     """Each tap's function of its features, stacked as (layers, samples, ...)."""
     layers = [
-        torch.cat([function(cache.read(tap, keys[rows]).to(device)).cpu() for rows in spans(len(keys), BLOCK_SAMPLES)])
+        torch.cat([function(store.read(tap, keys[rows]).to(device)).cpu() for rows in spans(len(keys), BLOCK_SAMPLES)])
         for tap, function in enumerate(functions)
     ]
     return torch.stack(layers).numpy()

@@ -21,9 +21,9 @@ SHARD_SECONDS = 3.0
 class FeatureCache:
     """Shards are NumPy record arrays: a fingerprint, then one field of `widths[i]` floats per column."""
 
-    def __init__(self, folder: Path, names: Sequence[str], widths: Sequence[int]) -> None:
-        self.folder, self.names, self.widths = folder, names, widths
-        columns = [(f"column{index}", np.float32, (width,)) for index, width in enumerate(widths)]
+    def __init__(self, folder: Path, names: Sequence[str], widths: Sequence[int], dtype: type) -> None:
+        self.folder, self.names, self.widths, self.dtype = folder, names, widths, dtype
+        columns = [(f"column{index}", dtype, (width,)) for index, width in enumerate(widths)]
         self.record = np.dtype([("fingerprint", np.int64), *columns])
         self._index()
 
@@ -43,7 +43,7 @@ class FeatureCache:
     def read(self, column: int, fingerprints: np.ndarray) -> Tensor:
         places = self._places[np.searchsorted(self._sorted, fingerprints)]
         shard_of = np.searchsorted(self._starts, places, side="right") - 1
-        features = np.empty((len(places), self.widths[column]), np.float32)
+        features: np.ndarray = np.empty((len(places), self.widths[column]), self.dtype)
         for shard in np.unique(shard_of):
             here = np.flatnonzero(shard_of == shard)
             features[here] = self._open(self._shards[shard])[f"column{column}"][places[here] - self._starts[shard]]
@@ -75,7 +75,8 @@ class ShardWriter:
             self.flush()
             if len(features) > len(self.buffer):
                 batches = max(1, SHARD_BYTES // features.nbytes)
-                self.buffer = torch.empty(batches * len(features), features.shape[1], pin_memory=features.is_cuda)
+                shape = (batches * len(features), features.shape[1])
+                self.buffer = torch.empty(shape, dtype=features.dtype, pin_memory=features.is_cuda)
         self.buffer[len(self.ids) : len(self.ids) + len(features)].copy_(features, non_blocking=features.is_cuda)
         self.fingerprints += fingerprints.tolist()
         self.ids += ids.tolist()
@@ -89,7 +90,7 @@ class ShardWriter:
             return
         synchronise(self.device)
         rows, ends = self.buffer[: len(ids)].numpy(), np.cumsum(self.cache.widths)
-        if not rows.max() < np.inf:
+        if not self.buffer[: len(ids)].amax() < np.inf:
             sample, position = np.argwhere(~(rows < np.inf))[0]
             layer = self.cache.names[np.searchsorted(ends, position, side="right")]
             raise LayerlensError(

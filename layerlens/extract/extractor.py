@@ -1,6 +1,7 @@
 """A model made ready to turn batches into rows of pooled features."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -8,9 +9,11 @@ from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from layerlens.analysis.costs import Costs
-from layerlens.data.loaders import TokenMask
+from layerlens.data.loaders import TokenMask, real_tokens
 from layerlens.networks.backbone import Backbone
 from layerlens.networks.entry import Inputs
+from layerlens.networks.exits import Exit
+from layerlens.networks.pooling import Grid
 from layerlens.networks.tapped import TappedModel
 from layerlens.networks.timing import time_stages
 from layerlens.store.files import reading, replacing
@@ -19,38 +22,49 @@ from layerlens.store.files import reading, replacing
 SAME_MODEL = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
 
 
-class Extractor:
-    """A row holds each tap's features, then the class and confidence from the model's own classifier."""
+POOLED, GRIDS = "pooled", "grids"
 
-    def __init__(self, tapped: TappedModel, dtype: torch.dtype, token_mask: TokenMask | None) -> None:
-        self.tapped, self.token_mask = tapped, token_mask
+
+class Extractor:
+    """A `pooled` row holds each tap's features, then the class and confidence from the model's own classifier.
+
+    A `grids` row holds a coarse copy of the map at each tap in `grids`.
+    """
+
+    def __init__(
+        self,
+        tapped: TappedModel,
+        dtype: torch.dtype,
+        token_mask: TokenMask | None,
+        grids: dict[int, Grid] | None = None,
+    ) -> None:
+        self.tapped, self.token_mask, self.grids = tapped, token_mask, grids or {}
         self.backbone = Backbone(tapped.entry, [*tapped.taps, tapped.end], tapped.example, dtype)
         self.device = self.backbone.device
         self.classifies = not tapped.has_exits and tapped.outputs[0].ndim == 2 and tapped.outputs[0].shape[1] > 1
         self.names = [*tapped.names, "classifier"][: len(tapped.taps) + self.classifies]
         self.widths = [*(layout.shape[0] for layout in tapped.layouts), 2][: len(self.names)]
 
-    def __call__(self, inputs: Inputs) -> Tensor:
-        keep = self.token_mask and self.token_mask(*inputs).bool()
-        layouts, columns = self.tapped.layouts, {}
+    def __call__(self, inputs: Inputs, kinds: Sequence[str] = (POOLED,)) -> dict[str, Tensor]:
+        keep, layouts = real_tokens(self.token_mask, inputs), self.tapped.layouts
+        columns: dict[str, dict[int, Tensor]] = {kind: {} for kind in kinds}
 
         def visit(index: int, tensor: Tensor) -> None:
-            if index < len(layouts):
-                columns[index] = layouts[index].pool(tensor, keep)
-            else:
+            if GRIDS in kinds and index in self.grids:
+                columns[GRIDS][index] = layouts[index].to_grid(tensor, self.grids[index], keep)
+            if POOLED in kinds and index < len(layouts):
+                columns[POOLED][index] = layouts[index].pool(tensor, keep)
+            elif POOLED in kinds:
                 confidence, prediction = tensor.float().softmax(dim=1).max(dim=1)
-                columns[index] = torch.column_stack([prediction, confidence])
+                columns[POOLED][index] = torch.column_stack([prediction, confidence])
 
-        self.backbone.run(inputs, visit, len(self.names))
-        return torch.cat([columns[index] for index in range(len(self.names))], dim=1)
+        self.backbone.run(inputs, visit, len(self.names) if POOLED in kinds else max(self.grids) + 1)
+        return {kind: torch.cat([found[at] for at in sorted(found)], dim=1) for kind, found in columns.items()}
 
     def time(self, inputs: Inputs, heads: Sequence[nn.Module]) -> Costs | None:
-        keep = self.token_mask and self.token_mask(*inputs).bool()
-        exits = [
-            lambda tensor, layout=layout, head=head: head(layout.pool(tensor, keep))
-            for layout, head in zip(self.tapped.layouts, heads, strict=True)
-        ]
-        return time_stages(self.backbone, inputs, exits, self.tapped.reaches_end)
+        keep = real_tokens(self.token_mask, inputs)
+        exits = [partial(Exit(*parts), keep=keep) for parts in zip(self.tapped.layouts, heads, strict=True)]
+        return time_stages(self.tapped, self.backbone, inputs, exits)
 
     def filled(self, folder: Path) -> bool:
         """Whether this model computes what the one that began `folder` did. Weights alone do not show that
@@ -60,12 +74,12 @@ class Extractor:
             inputs = {f"input{at}": x.cpu().contiguous() for at, x in enumerate(self.tapped.example)}
             with replacing(path) as temporary:
                 save_file(
-                    {"features": self(tuple(x.clone() for x in self.tapped.example)).cpu(), **inputs},
+                    {"features": self(tuple(x.clone() for x in self.tapped.example))[POOLED].cpu(), **inputs},
                     temporary,
                 )
             return True
         with reading(path):
             stored = load_file(path)
-        now = self(tuple(stored[f"input{at}"].to(self.device) for at in range(len(stored) - 1))).cpu()
+        now = self(tuple(stored[f"input{at}"].to(self.device) for at in range(len(stored) - 1)))[POOLED].cpu()
         now, then = (features[:, :taps].nan_to_num(0, 0, 0) for features in (now, stored["features"]))
         return bool((now - then).norm() <= SAME_MODEL[self.backbone.dtype] * then.norm())

@@ -8,14 +8,13 @@ import numpy as np
 from torch import Tensor, nn
 
 from layerlens.analysis.seeding import mix, sample_keys, seeded_order
-from layerlens.data.batches import read_batches
+from layerlens.data.batches import as_input, read_batches
 from layerlens.data.corruptions import Corruption
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.loaders import TokenMask, as_batch, as_source, find_token_mask, in_order
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
-from layerlens.extract.cache import FeatureCache
-from layerlens.extract.extractor import Extractor
+from layerlens.extract.store import FeatureStore
 from layerlens.networks.devices import to_device
 from layerlens.networks.entry import Inputs
 from layerlens.progress import progress
@@ -37,19 +36,17 @@ class FileFeed:
     def example(self, count: int) -> Inputs:
         return self._inputs(next(read_batches(self.main.subset(slice(count)), self.preprocessing, count)))
 
-    def sources(self, extractor: Extractor, cache: FeatureCache) -> tuple[Source, Source | None]:
+    def sources(self, store: FeatureStore) -> tuple[Source, Source | None]:
         return self.main, self.test
 
     def _inputs(self, batch: Tensor) -> Inputs:
-        batch = to_device(batch, self.device)
-        return (self.preprocessing.normalise(batch) if self.main.kind == "images" else batch,)
+        return (as_input(to_device(batch, self.device), self.main, self.preprocessing),)
 
     def fill(
         self,
         source: Source,
         title: str,
-        extractor: Extractor,
-        cache: FeatureCache,
+        store: FeatureStore,
         batch_size: int,
         corruption: Corruption | None = None,
         seed: int = 0,
@@ -58,14 +55,14 @@ class FileFeed:
         keys = source.fingerprints
         if corruption:
             keys = mix(keys.view(np.uint64), sample_keys(source.ids, seed, corruption.name)).view(np.int64)
-        missing = ~cache.has(keys)
+        missing = ~store.has(keys)
         if missing.any():
             todo, todo_keys = source.subset(missing), keys[missing]
             unit = "images" if source.kind == "images" else "samples"
-            with cache.appending(self.device) as writer, progress(title, len(todo), unit) as advance:
+            with store.filling() as add, progress(title, len(todo), unit) as advance:
                 for number, batch in enumerate(read_batches(todo, self.preprocessing, batch_size, corruption, seed)):
                     rows = slice(number * batch_size, (number + 1) * batch_size)
-                    writer.add(extractor(self._inputs(batch)), todo_keys[rows], todo.ids[rows])
+                    add(self._inputs(batch), todo_keys[rows], todo.ids[rows])
                     advance(len(batch))
         return keys
 
@@ -93,30 +90,33 @@ class LoaderFeed:
         """The loader's own first batch, whatever `count` is."""
         return tuple(tensor.to(self.device) for tensor in self.first.inputs)
 
-    def sources(self, extractor: Extractor, cache: FeatureCache) -> tuple[Source, Source | None]:
+    def sources(self, store: FeatureStore) -> tuple[Source, Source | None]:
         found: list[Source | None] = []
+        batches = sum(filter(None, map(_length, self.loaders)))
+        if not store.has(self.first.fingerprints()).all():
+            store.reserve(batches * len(self.first.answers) * store.bytes_per_sample())
         for name, loader in zip(("the data loader", "the test loader"), self.loaders, strict=False):
-            if not (passed := list(self._pass(name, loader, extractor, cache))):
+            if not (passed := list(self._pass(name, loader, store))):
                 raise LayerlensError(f"{name.capitalize()} gives no batches.")
             answers, fingerprints = map(np.concatenate, zip(*passed, strict=True))
             found.append(as_source(name, answers, fingerprints, self.classes, self.regression))
         assert found[0]
         return found[0], [*found, None][1]
 
-    def _pass(
-        self, name: str, loader: Iterable[Any], extractor: Extractor, cache: FeatureCache
-    ) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        streams = not isinstance(getattr(loader, "dataset", loader), Sized)
-        total, seen = None if streams or not isinstance(loader, Sized) else len(loader), 0
-        with cache.appending(self.device) as writer, progress(name.capitalize(), total, "batches") as advance:
+    def _pass(self, name: str, loader: Iterable[Any], store: FeatureStore) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        seen = 0
+        with store.filling() as add, progress(name.capitalize(), _length(loader), "batches") as advance:
             for batch in map(as_batch, loader):
                 keys = batch.fingerprints()
-                if not cache.has(keys).all():
-                    inputs = tuple(to_device(tensor, self.device).clone() for tensor in batch.inputs)
-                    writer.add(extractor(inputs), keys, seen + np.arange(len(keys)))
+                add(tuple(to_device(x, self.device).clone() for x in batch.inputs), keys, seen + np.arange(len(keys)))
                 seen += len(keys)
                 advance(1)
                 yield batch.answers.copy(), keys
+
+
+def _length(loader: Any) -> int | None:
+    """None for a loader that streams."""
+    return len(loader) if isinstance(getattr(loader, "dataset", loader), Sized) else None
 
 
 def thumbnails(source: Source, seed: int) -> dict[str, bytes]:

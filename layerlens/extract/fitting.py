@@ -1,7 +1,6 @@
 """Fits a head, and its Laplace posterior, to the cached features of each tap."""
 
-from collections.abc import Callable, Sequence
-from functools import partial
+from collections.abc import Sequence
 
 import numpy as np
 import torch
@@ -10,12 +9,13 @@ from torch import nn
 from layerlens.analysis.seeding import seeded_order
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError, NotApplicable
-from layerlens.extract.cache import FeatureCache
+from layerlens.extract.store import FeatureStore
 from layerlens.networks.heads import LinearHead
 from layerlens.progress import progress
 from layerlens.training.features import Examples, ReadFeatures, fit_and_select
 from layerlens.training.laplace import MAX_CLASSES, LastLayer, fit_laplace
 from layerlens.training.probes import PROBES
+from layerlens.training.strong_probe import fit_strong
 
 
 def require_fittable(train: Source) -> None:
@@ -27,45 +27,44 @@ def require_fittable(train: Source) -> None:
         )
 
 
-def fit_heads(
-    probe: str, train: Source, cache: FeatureCache, taps: int, device: torch.device, seed: int
-) -> list[nn.Module]:
-    fit: Callable[[ReadFeatures], nn.Module] = partial(_regressor, train)
-    if train.classes is not None:
-        fit = partial(_classifier, probe, train, seeded_order(train.ids, seed, "select"), device, seed)
-    heads = []
+def fit_heads(probe: str, train: Source, store: FeatureStore, seed: int) -> list[nn.Module]:
+    taps, heads = len(store.extractor.tapped.taps), []
     with torch.no_grad(), progress("Fitting heads", taps, "heads") as advance:
         for tap in range(taps):
-            heads.append(fit(_reader(cache, tap, train)))
+            is_regression = train.classes is None
+            heads.append(
+                _regressor(train, store, tap) if is_regression else _classifier(probe, train, store, tap, seed)
+            )
             advance(1)
     return heads
 
 
-def _reader(cache: FeatureCache, tap: int, source: Source) -> ReadFeatures:
-    return lambda rows: cache.read(tap, source.fingerprints[rows])
+def _reader(store: FeatureStore, tap: int, source: Source) -> ReadFeatures:
+    return lambda rows: store.read(tap, source.fingerprints[rows])
 
 
-def _regressor(train: Source, read: ReadFeatures) -> nn.Module:
+def _regressor(train: Source, store: FeatureStore, tap: int) -> nn.Module:
     # scikit-learn takes a second to import, and only regression needs it.
     from layerlens.training.bayesian import fit_bayesian
 
-    return fit_bayesian(read(np.arange(len(train))).numpy(), train.labels)
+    return fit_bayesian(store.read(tap, train.fingerprints).numpy(), train.labels)
 
 
-def _classifier(
-    probe: str, train: Source, order: np.ndarray, device: torch.device, seed: int, read: ReadFeatures
-) -> nn.Module:
+def _classifier(probe: str, train: Source, store: FeatureStore, tap: int, seed: int) -> nn.Module:
+    read, extractor = _reader(store, tap, train), store.extractor
     present, labels = np.unique(train.labels, return_inverse=True)
-    fitted = PROBES[probe](*fit_and_select(read, labels, order, device), len(present), seed)
-    head = LinearHead(len(fitted.mean), classes := len(train.classes or ())).to(device)
+    head: LinearHead
+    if grid := extractor.grids.get(tap):
+        head = fit_strong(read, labels, len(present), grid, extractor.tapped.plain_macs, extractor.device, seed)
+    else:
+        order = seeded_order(train.ids, seed, "select")
+        head = PROBES[probe](*fit_and_select(read, labels, order, extractor.device), len(present), seed)
+    classes = len(train.classes or ())
     # Together, the classes with no training sample get less probability than one sample would give them.
-    head.bias.fill_(-np.log(len(train) * classes))
-    head.weight[present], head.bias[present] = fitted.weight, fitted.bias
-    head.mean, head.scale = fitted.mean, fitted.scale
-    return head
+    return head.widened(present, classes, absent_logit=-np.log(len(train) * classes))
 
 
-def fit_posteriors(heads: Sequence[nn.Module], train: Source, cache: FeatureCache) -> list[LastLayer]:
+def fit_posteriors(heads: Sequence[nn.Module], train: Source, store: FeatureStore) -> list[LastLayer]:
     linear = [head for head in heads if isinstance(head, LinearHead)]
     if len(linear) < len(heads):
         raise NotApplicable("it needs every exit to end in a torch.nn.Linear of its own")
@@ -75,6 +74,6 @@ def fit_posteriors(heads: Sequence[nn.Module], train: Source, cache: FeatureCach
         raise NotApplicable("it needs the training samples, and the data had none of them")
     rows = np.arange(len(train))
     examples = (
-        Examples(_reader(cache, at, train), train.labels, rows, head.mean.device, 0) for at, head in enumerate(linear)
+        Examples(_reader(store, at, train), train.labels, rows, head.mean.device, 0) for at, head in enumerate(linear)
     )
     return [fit_laplace(head, (x for x, _ in blocks)) for head, blocks in zip(linear, examples, strict=True)]

@@ -13,13 +13,14 @@ from layerlens.data.corruptions import Corruption
 from layerlens.data.splits import split, split_around
 from layerlens.errors import LayerlensError, NotApplicable
 from layerlens.extract.assembly import HeldOut, classification_trace, regression_trace
-from layerlens.extract.cache import FeatureCache
 from layerlens.extract.extractor import Extractor
 from layerlens.extract.feeds import FileFeed, LoaderFeed, thumbnails
 from layerlens.extract.fitting import fit_heads, fit_posteriors, require_fittable
 from layerlens.extract.labelling import exits_are_raw, settle_classes
+from layerlens.extract.store import FeatureStore
 from layerlens.networks.devices import describe
-from layerlens.networks.heads import load_heads, save_heads
+from layerlens.networks.exits import for_inference
+from layerlens.networks.heads import heads_file, load_heads, save_heads, save_whiteners
 from layerlens.networks.loading import Model
 from layerlens.networks.tapped import TappedModel
 from layerlens.networks.weights import weights_hash
@@ -83,12 +84,12 @@ class Job:
             self.writer.require_same({}, {"model code": "changed"})
             shutil.rmtree(folder)
             self.extractor.filled(folder)
-        self.cache = FeatureCache(folder, self.extractor.names, self.extractor.widths)
+        self.store = FeatureStore(folder, self.extractor)
 
     def _choose_samples(self) -> None:
         tapped, checkpoint = self.extractor.tapped, self.model.checkpoint
         self._raw = self.probe != OWN_EXITS or exits_are_raw(tapped.outputs)
-        sources = [source for source in self.feed.sources(self.extractor, self.cache) if source is not None]
+        sources = [source for source in self.feed.sources(self.store) if source is not None]
         (main, *test), self._own_classes = settle_classes(sources, tapped, self.model.namings)
         if checkpoint:
             self.splits = split_around(main, test[0] if test else None, checkpoint.trained, checkpoint.reserved)
@@ -108,14 +109,16 @@ class Job:
                 "Held-out": self.splits.held_out,
                 "Reserved": self.splits.reserve,
             }
+            keys = np.concatenate([self.splits.train.fingerprints, self.samples.keys])
+            self.store.reserve(self.store.missing_bytes(keys))
             for name, source in parts.items():
                 if source:
-                    self.feed.fill(source, f"{name} samples", self.extractor, self.cache, self.batch_size)
+                    self.feed.fill(source, f"{name} samples", self.store, self.batch_size)
         return self.samples
 
     @cached_property
     def _heads(self) -> list[nn.Module]:
-        path, device = self.writer.run / "heads" / f"{self.probe}.safetensors", self.extractor.device
+        path, device = heads_file(self.writer.run, self.probe), self.extractor.device
         fitted_on = digest(self._feature_settings, self._data_hash, self.seed)
         if path.exists() and not self._cache_was_reset and (stored := load_heads(path))[1] == fitted_on:
             return [head if self.probe == BAYESIAN else head.to(device) for head in stored[0]]
@@ -123,16 +126,22 @@ class Job:
         if self.probe == OWN_EXITS:
             heads = tapped.own_heads()
         else:
-            heads = fit_heads(self.probe, self.splits.train, self.cache, len(tapped.taps), device, self.seed)
+            heads = fit_heads(self.probe, self.splits.train, self.store, self.seed)
         save_heads(heads, path, fitted_on)
         return heads
 
     @cached_property
+    def _fast_heads(self) -> list[nn.Module]:
+        return [for_inference(head) for head in self._heads]
+
+    @cached_property
     def _last_layers(self) -> tuple[list[LastLayer], dict[str, str]]:
         try:
-            return fit_posteriors(self._heads, self.splits.train, self.cache), {}
+            last_layers = fit_posteriors(self._fast_heads, self.splits.train, self.store)
         except NotApplicable as reason:
             return [], {"no_laplace": str(reason)}
+        save_whiteners([layer.whitener for layer in last_layers], self.writer.run, self.probe)
+        return last_layers, {}
 
     def _trace(self, samples: HeldOut) -> Trace | RegressionTrace:
         tapped, device, heads = self.extractor.tapped, self.extractor.device, self._heads
@@ -147,7 +156,7 @@ class Job:
         if self.probe == BAYESIAN:
             is_number = held_out.kind == "features" and tapped.example[0].shape[1] == 1
             x = np.concatenate(list(held_out.records())) if is_number else None
-            return regression_trace(samples, self.cache, heads, x=x, **fields)
+            return regression_trace(samples, self.store, heads, x=x, **fields)
         if held_out.kind == "images":
             tested = held_out.subset(samples.split[: len(held_out)] == "test")
             fields["thumbnails"] = partial(thumbnails, tested, self.seed)
@@ -156,18 +165,20 @@ class Job:
 
     def _classification_trace(self, samples: HeldOut, **fields: Any) -> Trace:
         has_baseline = self._own_classes and self.extractor.classifies
-        parts = (self.cache, self._heads, self._last_layers[0], has_baseline, self.extractor.device)
+        parts = (self.store, self._fast_heads, self._last_layers[0], has_baseline, self.extractor.device)
         return classification_trace(samples, *parts, classes=self.splits.held_out.classes, raw=self._raw, **fields)
 
     def _provenance(self) -> dict[str, Any]:
         checkpoint = self.model.checkpoint
         return {
             "model": self.model.name,
+            "source": self.model.source,
             "weights": self._feature_settings["weights"],
             "probe": self.probe,
             "heads": weights_hash(nn.ModuleList(self._heads)),
-            "taps": [asdict(tap) for tap in self.extractor.tapped.taps],
+            "taps": None if self.probe == OWN_EXITS else self.extractor.tapped.names,
             "preprocessing": asdict(self.model.preprocessing) if self.splits.held_out.kind == "images" else None,
+            "columns": self.splits.held_out.columns,
             "precision": self.precision,
             "data": self.data_name,
             "train_samples": len(self.splits.train),
@@ -183,9 +194,7 @@ class Job:
         assert isinstance(self.feed, FileFeed)
         samples, tested = self._fill_cache(), np.flatnonzero(self.samples.split == "test")
         source, keys = self.splits.held_out.subset(tested), samples.keys.copy()
-        keys[tested] = self.feed.fill(
-            source, corruption.name, self.extractor, self.cache, self.batch_size, corruption, self.seed
-        )
+        keys[tested] = self.feed.fill(source, corruption.name, self.store, self.batch_size, corruption, self.seed)
         provenance = clean.provenance | {"corruption": asdict(corruption), "clean_trace": clean.id}
         fields = {
             "layers": clean.layers,
@@ -199,7 +208,7 @@ class Job:
     def _discard_leftovers(self) -> None:
         """Features of a model that this run no longer holds."""
         for check in self.writer.run.glob("features/*/check.safetensors"):
-            if check.parent != self.cache.folder:
+            if check.parent != self.store.folder:
                 shutil.rmtree(check.parent)
 
 

@@ -22,7 +22,8 @@ from layerlens.networks.tapped import TappedModel
 from layerlens.progress import note
 from layerlens.store.runs import writing_run
 from layerlens.trace import RegressionTrace, Trace
-from layerlens.training.probes import PROBES
+from layerlens.training.probes import PROBES, STRONG
+from layerlens.training.strong_probe import choose_grids
 
 
 def extract(
@@ -85,7 +86,8 @@ def extract(
 
     tapped = TappedModel(loaded.module, feed.example(3), taps, feed.keywords)
     probe = choose_probe(probe, tapped, regression or target is not None)
-    extractor = Extractor(tapped, dtype, token_mask or feed.token_mask(loaded.module))
+    grids = choose_grids(tapped) if probe == STRONG else None
+    extractor = Extractor(tapped, dtype, token_mask or feed.token_mask(loaded.module), grids)
     batch_size = choose_batch_size(batch_size, chosen_device, tapped.activation_bytes)
     batch_size = batch_size if sources else len(feed.example(batch_size)[0])
     with writing_run(Path(output).expanduser(), "extract", overwrite) as writer:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from layerlens.networks.entry import Entry, Inputs, Tap, observable, run_with_hooks
-from layerlens.networks.fusion import fold_batch_norms, use_onednn
+from layerlens.networks.fusion import optimise
 from layerlens.networks.graph import Stage, cut, trace_taps
 
 TOLERANCE = 1e-3
@@ -49,12 +49,7 @@ class Backbone:
         with observable():
             graph = trace_taps(copy.deepcopy(self.entry), self.taps)
             if optimised:
-                fold_batch_norms(graph)
-                for layer in graph.modules():
-                    if isinstance(layer, nn.Conv2d):
-                        layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
-                if self.device.type == "cpu" and torch.backends.mkldnn.is_available():
-                    use_onednn(graph)
+                optimise(graph, self.device)
         return cut(graph, self.entry.arity)
 
     def _tapped(self, inputs: Inputs) -> list[Tensor]:

@@ -11,7 +11,24 @@ from torch.nn.utils import fuse_conv_bn_eval
 from layerlens.networks.graph import called
 
 
-def fold_batch_norms(module: fx.GraphModule) -> None:
+def optimise(module: fx.GraphModule, device: torch.device) -> None:
+    _fold_batch_norms(module)
+    for layer in module.modules():
+        if isinstance(layer, nn.Conv2d):
+            layer.weight.data = layer.weight.data.contiguous(memory_format=torch.channels_last)
+    if device.type == "cpu" and torch.backends.mkldnn.is_available():
+        _use_onednn(module)
+    module.recompile()
+
+
+def optimised(layers: nn.Module) -> nn.Module:
+    """For plain layers in eval mode, with no taps among them."""
+    module = fx.symbolic_trace(layers)
+    optimise(module, next(layers.parameters()).device)
+    return module
+
+
+def _fold_batch_norms(module: fx.GraphModule) -> None:
     for node in list(module.graph.nodes):
         norm: Any = called(node, module)
         if type(norm) not in (nn.BatchNorm2d, BatchNormAct2d) or norm.running_mean is None:
@@ -26,7 +43,7 @@ def fold_batch_norms(module: fx.GraphModule) -> None:
                 _point_at(node, activation, module)
 
 
-def use_onednn(module: fx.GraphModule) -> None:
+def _use_onednn(module: fx.GraphModule) -> None:
     """On a CPU: weights packed once instead of at every call, and additions and ReLUs done while in cache."""
     for node in list(module.graph.nodes):
         layer: Any = called(node, module)
@@ -93,7 +110,11 @@ class PackedConvolution(_Packed):
         geometry = (layer.padding, layer.stride, layer.dilation, layer.groups)
         # The best packing depends on the input's shape, and the wrong one is converted slowly at each call.
         if (key := (maps.dtype, maps.shape)) not in self._packed:
-            self._packed = {key: kernels._reorder_convolution_weight(layer.weight, *geometry, list(maps.shape))}
+            packed = kernels._reorder_convolution_weight(layer.weight, *geometry, list(maps.shape))
+            # Most shapes want the same packing, and share one copy of it.
+            self._packed[key] = self._packed.setdefault(
+                kernels._get_mkldnn_serialized_md(packed).numpy().tobytes(), packed
+            )
         weights = (self._packed[key], layer.bias, *geometry)
         if residual is None:
             return kernels._convolution_pointwise(maps, *weights, "relu" if self.relu else "none", [], "")

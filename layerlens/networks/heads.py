@@ -2,14 +2,18 @@
 
 import json
 from collections.abc import Sequence
+from math import prod
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 from safetensors import safe_open
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
+from layerlens.networks.msdnet import unit
+from layerlens.networks.pooling import Grid
 from layerlens.store.files import reading, replacing, require_known_version
 
 KEY = "layerlens-heads"
@@ -24,7 +28,7 @@ class LinearHead(nn.Module):
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
-        self.arguments = {"width": width, "outputs": outputs}
+        self.arguments: dict[str, Any] = {"width": width, "outputs": outputs}
         self.macs = width * outputs
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
@@ -37,12 +41,45 @@ class LinearHead(nn.Module):
         head.load_state_dict(linear.state_dict(), strict=False)
         return head
 
+    def widened(self, present: np.ndarray, classes: int, absent_logit: float) -> "LinearHead":
+        """A copy whose outputs are the `present` ones among `classes`. The others are constant."""
+        head = type(self)(**self.arguments | {"outputs": classes}).to(self.weight.device)
+        head.bias.fill_(absent_logit)
+        head.weight[present], head.bias[present] = self.weight, self.bias
+        head.load_state_dict(self.state_dict() | {"weight": head.weight, "bias": head.bias})
+        return head.requires_grad_(False).eval()
+
     def features(self, pooled: Tensor) -> Tensor:
         """The input of the last linear layer."""
         return (pooled - self.mean).div_(self.scale)
 
     def forward(self, pooled: Tensor) -> Tensor:
         return nn.functional.linear(self.features(pooled), self.weight, self.bias)
+
+
+class ConvHead(LinearHead):
+    """Three small convolutions on a coarse grid of the tapped map, then a linear layer on their quadrants."""
+
+    def __init__(self, grid: Grid, channels: int, outputs: int) -> None:
+        rows, columns, inputs = self.grid = (grid[0], grid[1], grid[2])
+        stride = 2 if max(rows, columns) > 8 else 1
+        reduced = (-(-rows // stride), -(-columns // stride))
+        quadrants = (min(2, reduced[0]), min(2, reduced[1]))
+        super().__init__(channels * prod(quadrants), outputs)
+        self.arguments = {"grid": self.grid, "channels": channels, "outputs": outputs}
+        self.macs += rows * columns * inputs * channels + 2 * prod(reduced) * 9 * channels**2
+        steps = ((inputs, 1, 1), (channels, 3, stride), (channels, 3, 1))
+        self.body: nn.Module = nn.Sequential(
+            *(unit(width, channels, kernel, step) for width, kernel, step in steps),
+            nn.AdaptiveAvgPool2d(quadrants),
+            nn.Flatten(),
+        )
+
+    def maps(self, cells: Tensor) -> Tensor:
+        return cells.unflatten(1, self.grid).permute(0, 3, 1, 2)
+
+    def features(self, cells: Tensor) -> Tensor:
+        return self.body(self.maps(cells).float())
 
 
 class BayesianHead(LinearHead):
@@ -70,7 +107,23 @@ def posterior_variance(features: Tensor, whitener: Tensor) -> Tensor:
     return nn.functional.linear(features, whitener[:, :-1], whitener[:, -1]).square_().sum(dim=1)
 
 
-KINDS = {kind.__name__: kind for kind in (LinearHead, BayesianHead, nn.Identity)}
+KINDS = {kind.__name__: kind for kind in (LinearHead, ConvHead, BayesianHead, nn.Identity)}
+
+
+def heads_file(run: Path, probe: str) -> Path:
+    return run / "heads" / f"{probe}.safetensors"
+
+
+def save_whiteners(whiteners: Sequence[Tensor], run: Path, probe: str) -> None:
+    """The Laplace feature factors, which only the `laplace` policy needs at run time."""
+    with replacing(heads_file(run, f"{probe}-laplace")) as temporary:
+        save_file({str(tap): whitener.cpu().contiguous() for tap, whitener in enumerate(whiteners)}, temporary)
+
+
+def load_whiteners(run: Path, probe: str) -> list[Tensor]:
+    with reading(path := heads_file(run, f"{probe}-laplace")):
+        stored = load_file(path)
+    return [stored[str(tap)] for tap in range(len(stored))]
 
 
 def save_heads(heads: Sequence[nn.Module], path: Path, fitted_on: str) -> None:
@@ -93,4 +146,4 @@ def load_heads(path: Path) -> tuple[list[nn.Module], str]:
         require_known_version(described["version"], VERSION, path)
         heads = nn.ModuleList(KINDS[arguments.pop("kind")](**arguments) for arguments in described["heads"])
         heads.load_state_dict(load_file(path))
-    return list(heads.eval()), described["fitted_on"]
+    return list(heads.requires_grad_(False).eval()), described["fitted_on"]

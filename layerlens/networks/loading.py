@@ -31,18 +31,23 @@ class Model:
     preprocessing: Preprocessing
     namings: list[list[str]] | None = None
     checkpoint: Checkpoint | None = None
+    # The arguments that load it again from any folder. A module that was passed in has none.
+    source: dict[str, str | None] | None = None
 
 
 def load_model(model: str | Path | nn.Module, weights: str | Path | None = None, *, pretrained: bool = True) -> Model:
     """`model` is a timm name, a checkpoint from `train`, `file.py:function`, or a module."""
     name = str(model) if isinstance(model, str | Path) else type(model).__name__
     file, _, function = name.rpartition(":")
+    source: dict[str, str | None] | None = {"model": name, "weights": str(Path(weights).resolve()) if weights else None}
     if isinstance(model, nn.Module):
+        source = None
         if weights:
             raise LayerlensError("`weights` is for a model given by name. Load them into the module yourself.")
         module = _unwrapped(model)
     elif file.endswith(".py") or name.endswith(".py"):
         module = _unwrapped(_from_code(Path(file or name).expanduser(), function if file else ""))
+        source = {**(source or {}), "model": f"{Path(file).expanduser().resolve()}:{function}"}
         if weights:
             load_weights(module, read_weights(Path(weights)), f"{weights} does not fit {name}")
     elif (path := Path(name).expanduser()).is_file():
@@ -51,7 +56,7 @@ def load_model(model: str | Path | nn.Module, weights: str | Path | None = None,
         module = _from_timm(name, Path(weights) if weights else None, pretrained)
     described = getattr(module, "pretrained_cfg", None)
     preprocessing = Preprocessing.from_config(resolve_data_config(model=module) if described else {})
-    return Model(module, name, preprocessing, _namings(module) if described else None)
+    return Model(module, name, preprocessing, _namings(module) if described else None, source=source)
 
 
 def _unwrapped(module: nn.Module) -> nn.Module:
@@ -71,7 +76,9 @@ def _from_checkpoint(path: Path, weights: str | Path | None) -> Model:
         )
     preprocessing = Preprocessing.from_config(checkpoint.preprocessing)
     name = checkpoint.settings["architecture"]
-    return Model(checkpoint.network(path), name, preprocessing, [checkpoint.classes], checkpoint)
+    return Model(
+        checkpoint.network(path), name, preprocessing, [checkpoint.classes], checkpoint, {"model": str(path.resolve())}
+    )
 
 
 def _from_code(file: Path, function: str) -> nn.Module:

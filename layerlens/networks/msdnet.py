@@ -22,7 +22,7 @@ CIFAR = Shape(channels=16, growth=6, factors=(1, 2, 4), head_width=128)
 IMAGENET = Shape(channels=32, growth=16, factors=(1, 2, 4, 4), head_width=None)
 
 
-def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = False) -> nn.Sequential:
+def unit(inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = False) -> nn.Sequential:
     convolution = nn.Conv2d(inputs, outputs, kernel, stride, kernel // 2, bias=bias)
     nn.init.kaiming_normal_(convolution.weight, mode="fan_out")
     return nn.Sequential(convolution, nn.BatchNorm2d(outputs), nn.ReLU(inplace=True))
@@ -30,17 +30,17 @@ def _unit(inputs: int, outputs: int, kernel: int, stride: int = 1, bias: bool = 
 
 def _branch(inputs: int, outputs: int, factor: int, stride: int) -> nn.Sequential:
     bottleneck = min(inputs, factor * outputs)
-    return nn.Sequential(_unit(inputs, bottleneck, 1), _unit(bottleneck, outputs, 3, stride))
+    return nn.Sequential(unit(inputs, bottleneck, 1), unit(bottleneck, outputs, 3, stride))
 
 
 class _Stem(nn.Module):
     def __init__(self, shape: Shape) -> None:
         super().__init__()
         widths = [shape.channels * factor for factor in shape.factors]
-        finest = _unit(3, widths[0], 3)
+        finest = unit(3, widths[0], 3)
         if shape is IMAGENET:
-            finest = nn.Sequential(_unit(3, widths[0], 7, 2, bias=True), nn.MaxPool2d(3, 2, 1))
-        coarser = [_unit(widths[scale - 1], widths[scale], 3, 2) for scale in range(1, len(widths))]
+            finest = nn.Sequential(unit(3, widths[0], 7, 2, bias=True), nn.MaxPool2d(3, 2, 1))
+        coarser = [unit(widths[scale - 1], widths[scale], 3, 2) for scale in range(1, len(widths))]
         self.scales = nn.ModuleList([finest, *coarser])
 
     def forward(self, image: Tensor) -> list[Tensor]:
@@ -74,7 +74,7 @@ class _Layer(nn.Module):
         grown = channels + growth
         self.channels = grown // 2 if drops_scale else grown
         self.transitions = nn.ModuleList(
-            _unit(grown * read_factors[s], self.channels * read_factors[s], 1) if drops_scale else nn.Identity()
+            unit(grown * read_factors[s], self.channels * read_factors[s], 1) if drops_scale else nn.Identity()
             for s in kept
         )
 
@@ -105,8 +105,8 @@ class MSDNet(nn.Module):
             width = shape.head_width or coarsest
             self.heads.append(
                 nn.Sequential(
-                    _unit(coarsest, width, 3, 2),
-                    _unit(width, width, 3, 2),
+                    unit(coarsest, width, 3, 2),
+                    unit(width, width, 3, 2),
                     nn.AdaptiveAvgPool2d(1),
                     nn.Flatten(),
                     nn.Linear(width, classes),

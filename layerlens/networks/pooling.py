@@ -1,6 +1,7 @@
 """Which axis of a tapped tensor is which, by the model's own description, and pooling over the rest."""
 
 from dataclasses import dataclass
+from math import isqrt
 
 import torch
 from torch import Tensor, nn
@@ -8,6 +9,12 @@ from torch import Tensor, nn
 from layerlens.errors import LayerlensError
 from layerlens.networks.entry import Tap
 from layerlens.networks.survey import CHANNELS_FIRST, Survey
+
+# Height, width and channels.
+Grid = tuple[int, int, int]
+
+SEGMENTS = 8
+HALF_MAX = torch.finfo(torch.float16).max
 
 
 @dataclass(frozen=True)
@@ -20,6 +27,12 @@ class Layout:
     shape: tuple[int, ...]
     prefix: int = 0
     class_token: bool = False
+    patches: tuple[int, int] | None = None
+
+    @property
+    def plane(self) -> tuple[int, ...] | None:
+        """The height and width of the map: of its patches for an image's tokens, one row for other sequences."""
+        return {2: self.patches or (1, SEGMENTS), 3: self.shape[1:]}.get(len(self.shape))
 
     def pool(self, tensor: Tensor, keep: Tensor | None = None) -> Tensor:
         """A new float32 tensor (samples, channels). `keep` (samples, tokens) is False at padding."""
@@ -30,14 +43,32 @@ class Layout:
             return arranged.to(torch.float32, copy=True)
         if keep is None or arranged.ndim > 3:
             return arranged[:, :, self.prefix :].mean(tuple(range(2, arranged.ndim)), dtype=torch.float32)
+        return self._segment_means(arranged, keep, 1)[..., 0]
+
+    def to_grid(self, tensor: Tensor, grid: Grid, keep: Tensor | None = None) -> Tensor:
+        """The map averaged down to `grid`, flattened, in float16."""
+        arranged = tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
+        if self.patches:
+            arranged = arranged[:, :, self.prefix :].unflatten(2, self.patches)
+        elif arranged.ndim == 3:
+            arranged = self._segment_means(arranged, keep, grid[1])[:, :, None]
+        coarse = nn.functional.adaptive_avg_pool2d(arranged, grid[:2]).permute(0, 2, 3, 1)
+        return coarse.half().clamp(-HALF_MAX, HALF_MAX).flatten(1)
+
+    def _segment_means(self, arranged: Tensor, keep: Tensor | None, count: int) -> Tensor:
+        """Means over `count` equal stretches of each sample's real tokens."""
+        keep = torch.ones_like(arranged[:, 0], dtype=torch.bool) if keep is None else keep
         if (added := arranged.shape[2] - keep.shape[1]) < 0:
             raise LayerlensError(
                 f"The tap {self.name!r} has {arranged.shape[2]} tokens, but the padding mask has {keep.shape[1]}. "
                 "Tap a module that keeps the sequence's length."
             )
         # Tokens that the model adds, such as a class token, come first and are never padding.
-        keep = nn.functional.pad(keep, (added, 0), value=True)[:, None]
-        return arranged.float().masked_fill(~keep, 0).sum(dim=2) / keep.sum(dim=2).clamp(min=1)
+        keep = nn.functional.pad(keep, (added, 0), value=True)
+        segment = (keep.cumsum(dim=1) - 1) * count // keep.sum(dim=1, keepdim=True).clamp(min=1)
+        member = keep[..., None] & (segment[..., None] == torch.arange(count, device=keep.device))
+        with torch.autocast(arranged.device.type, enabled=False):
+            return arranged.float().masked_fill(~keep[:, None], 0) @ (member / member.sum(1, keepdim=True).clamp(min=1))
 
 
 def find_layout(tap: Tap, survey: Survey, larger: Survey) -> Layout:
@@ -58,7 +89,9 @@ def find_layout(tap: Tap, survey: Survey, larger: Survey) -> Layout:
     has_prefix = len(shape) == 3 and not tap.name.startswith("patch_embed")
     prefix = getattr(model, "num_prefix_tokens", 0) if has_prefix else 0
     class_token = prefix > 0 and getattr(model, "global_pool", None) == "token"
-    return Layout(tap.name, growing[0], channels, sample, prefix, class_token)
+    side = isqrt(max(0, sample[-1] - prefix))
+    is_patches = len(shape) == 3 and len(survey.input_shape) == 4 and side**2 == sample[-1] - prefix
+    return Layout(tap.name, growing[0], channels, sample, prefix, class_token, (side, side) if is_patches else None)
 
 
 def _channels_first(tap: Tap, survey: Survey, first: int, last: int) -> bool:

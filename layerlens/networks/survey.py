@@ -42,7 +42,7 @@ class Survey:
     """`calls` are in the order in which they finished."""
 
     def __init__(self, entry: Entry, inputs: Inputs) -> None:
-        self.entry, self.batch = entry, len(inputs[0])
+        self.entry, self.batch, self.input_shape = entry, len(inputs[0]), inputs[0].shape
         self.calls: list[Call] = []
         inputs = tuple(tensor.clone() for tensor in inputs)
         self.flow = Dataflow(inputs[0])

@@ -30,7 +30,7 @@ def record_files(folder: Path, names: Iterable[str], origin: str, outdated: Iter
     write_json(index, folder / INDEX)
 
 
-def discard_derived(run: Path) -> None:
-    for folder in DERIVED_FOLDERS:
+def discard_derived(run: Path, folders: Iterable[str] = DERIVED_FOLDERS) -> None:
+    for folder in folders:
         for index in (run / folder).rglob(INDEX):
             record_files(index.parent, [], origin="")

@@ -2,6 +2,7 @@
 
 from layerlens.tables.anytime_prediction import anytime, anytime_samples, monotonicity, trajectories
 from layerlens.tables.calibration import baseline, layers, reliability, training
+from layerlens.tables.certificate import certified, certified_classes, certified_exits
 from layerlens.tables.comparison import compare_layers, compare_policies, equal_cost
 from layerlens.tables.corruption import robustness, robustness_decisions, robustness_policies
 from layerlens.tables.coverage import intervals, sets
@@ -21,6 +22,9 @@ __all__ = [
     "anytime",
     "anytime_samples",
     "baseline",
+    "certified",
+    "certified_classes",
+    "certified_exits",
     "compare",
     "compare_layers",
     "compare_policies",

@@ -10,7 +10,8 @@ from typing import Any
 import pandas as pd
 
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
-from layerlens.store.derived import current_files, record_files
+from layerlens.planning.policy import Policy
+from layerlens.store.derived import current_files, discard_derived, record_files
 from layerlens.store.files import digest, read_parquet, write_result
 from layerlens.store.runs import MANIFEST, read_manifest
 from layerlens.tables.comparison import COMPARISONS
@@ -74,6 +75,28 @@ def compare(traces: Sequence[Trace]) -> Analysis:
         )
     jobs = {name: partial(function, traces) for name, function in COMPARISONS.items()}
     return _compute_and_save(jobs, comparison_folder(runs) / "tables", origin_of(runs), jobs)
+
+
+def save_policy(policy: Policy, trace: Trace) -> dict[str, pd.DataFrame]:
+    """Write RUN/policy.json, and replace the tables and figures of the one before."""
+    assert trace.path
+    assert trace.id
+    policy.save(trace.path)
+    names = [name for name in TABLES if name.startswith("certified")]
+    discard_derived(trace.path, ["figures"])
+    replace_rows(trace, "latency", {"policy": "certified"})
+    jobs = {name: partial(TABLES[name].compute, trace, policy) for name in names if len(trace.rows("test"))}
+    return _compute_and_save(jobs, trace.path / "tables", trace.id, names).tables
+
+
+def replace_rows(trace: Trace, name: str, matching: dict[str, Any], add: dict[str, Any] | None = None) -> None:
+    """In a table of measurements, which `analyze` cannot recompute: drop the `matching` rows, and `add` one."""
+    assert trace.path
+    assert trace.id
+    file = trace.path / "tables" / f"{name}.parquet"
+    rows = read_parquet(file).to_pylist() if file in current_files(file.parent, trace.id) else []
+    rows = [row for row in rows if any(row[key] != value for key, value in matching.items())] + [add] * bool(add)
+    _compute_and_save({name: partial(pd.DataFrame, rows)} if rows else {}, file.parent, trace.id, [name])
 
 
 def comparison_folder(runs: Sequence[Path]) -> Path:

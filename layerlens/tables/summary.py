@@ -2,12 +2,13 @@
 
 import textwrap
 from collections.abc import Callable, Iterator, Mapping
-from itertools import islice
 
 import numpy as np
 import pandas as pd
 
 from layerlens.tables.saving import Analysis
+from layerlens.tables.text import grid
+from layerlens.tables.verdicts import certificate
 from layerlens.trace import BaseTrace, Trace
 
 Tables = Mapping[str, pd.DataFrame]
@@ -104,6 +105,7 @@ FINDINGS: list[tuple[str, str, str, Callable[[Tables], Iterator[str]]]] = [
     ("Decisions", "decision_summary", "k", _decisions),
     ("Confidence", "layers", "ece", _calibration),
     ("Exits", "operating_points", "cost", _exits),
+    ("Certified", "certified", "promise", certificate),
     ("Anytime", "anytime", "method", _anytime),
     ("Sets", "sets", "method", _sets),
     ("Corruptions", "robustness", "severity", _corruptions),
@@ -115,21 +117,6 @@ def findings(tables: Tables) -> dict[str, str]:
         title: " ".join(write(tables)) for title, name, column, write in FINDINGS if column in tables.get(name, ())
     }
     return {title: text for title, text in found.items() if text}
-
-
-def grid(frame: pd.DataFrame, formats: Mapping[str, tuple[str, str]]) -> str:
-    """The columns of `frame` that `formats` gives a heading and a format for."""
-    columns = [
-        [heading, *("-" if pd.isna(value) else format(value, spec) for value in frame[name])]
-        for name, (heading, spec) in formats.items()
-        if name in frame
-    ]
-    specs = [spec for name, (_, spec) in formats.items() if name in frame]
-    padded = [
-        [(cell.ljust if spec == "s" else cell.rjust)(max(map(len, column))) for cell in column]
-        for column, spec in zip(columns, specs, strict=True)
-    ]
-    return "\n".join("  ".join(row).rstrip() for row in zip(*padded, strict=True))
 
 
 def _layer_grid(tables: Tables) -> list[str]:
@@ -202,23 +189,3 @@ def summarise_comparison(analysis: Analysis) -> str:
         front = tables["compare_policies"].query("pareto")["model"].value_counts()
         texts["Pareto front"] = ", ".join(f"{count} points from {model}" for model, count in front.items()) + "."
     return "\n\n".join([*parts, _paragraphs(texts, analysis)])
-
-
-def show_sets(frame: pd.DataFrame, limit: int | None) -> str:
-    """The rows of `prediction_sets(...).frame()`, for the first `limit` samples."""
-    samples, lines = frame.groupby("sample_id", sort=False), []
-    for sample_id, rows in islice(samples, limit):
-        if "classes" in rows:
-            truth, shown = (
-                rows["label"].iloc[0],
-                [", ".join(classes) or "empty" for classes in rows["classes"]],
-            )
-        else:
-            truth = rows["target"].iloc[0]
-            shown = ["empty" if row.empty else f"{row.lower:.4g} to {row.upper:.4g}" for row in rows.itertuples()]
-        formats = {"layer": ("layer", "d"), "name": ("name", "s"), "shown": ("set", "s")}
-        lines.append(f"Sample {sample_id}" + (f", truly {truth}" if pd.notna(truth) else ""))
-        lines.append(grid(rows.assign(shown=shown), formats) + "\n")
-    if limit and len(samples) > limit:
-        lines.append(f"And {len(samples) - limit:,} more. Name samples by their ids, or write them all with -o FILE.")
-    return "\n".join(lines).rstrip()

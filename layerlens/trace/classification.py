@@ -30,6 +30,8 @@ if TYPE_CHECKING:
 Result = TypeVar("Result")
 # Takes the logits of a block and its rows in the trace.
 BlockFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
+# Takes the logits of the first few layers, and their Laplace variances.
+Pointwise = Callable[[np.ndarray, Any], np.ndarray]
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -50,6 +52,8 @@ class Trace(BaseTrace):
     thumbnails: Callable[[], dict[str, bytes]] | None = None
     # A way to the readings of a split that is cheaper than a pass over its logits.
     known_readings: Callable[[str], Readings] | None = None
+    # The transform that made this trace, in a form that a running model can apply.
+    pointwise: Pointwise | None = None
 
     @classmethod
     def from_logits(
@@ -177,13 +181,28 @@ class Trace(BaseTrace):
 
         blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
         provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
-        unstored: dict[str, Any] = {"raw": False, "posterior": None, "known_readings": None, "path": None, "id": None}
+        unstored: dict[str, Any] = {
+            "raw": False,
+            "posterior": None,
+            "known_readings": None,
+            "pointwise": None,
+            "path": None,
+            "id": None,
+        }
         return replace(self, blocks=blocks, provenance=provenance, **unstored | changes)
+
+    def _pointwise(
+        self, key: tuple[Any, ...], apply: Pointwise, variance: np.ndarray | None = None, **changes: Any
+    ) -> "Trace":
+        def of_block(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            return apply(logits, None if variance is None else variance[:, rows])
+
+        return self.cached(key, lambda: self.transformed(key[0], of_block, pointwise=apply, **changes))
 
     def scaled(self) -> "Trace":
         """Each layer divided by its temperature."""
         inverse = np.array([1 / fit.temperature for fit in self.temperatures()], np.float32)[:, None, None]
-        return self.cached("scaled", lambda: self.transformed("scaled", lambda z, _: z * inverse, raw=self.raw))
+        return self._pointwise(("scaled",), lambda z, _: z * inverse[: len(z)], raw=self.raw)
 
     def product(self, weights: Any = None, *, clip: float | None = None, softplus: bool = False) -> "Trace":
         """Product anytime. By default exit j of E has the weight j / E; the slides use all ones."""
@@ -220,9 +239,7 @@ class Trace(BaseTrace):
     def ensemble(self) -> "Trace":
         """The model-internal ensemble: the mean probabilities so far, weighted by cumulative cost."""
         weights = np.maximum(self.relative_costs(), 1e-12)
-        return self.cached(
-            "ensemble", lambda: self.transformed("ensemble", lambda z, _: transforms.ensemble(z, weights))
-        )
+        return self._pointwise(("ensemble",), lambda z, _: transforms.ensemble(z, weights[: len(z)]))
 
     def laplace(self, *, draws: int = 50, temperature: float = 1.0, seed: int = 0) -> "Trace":
         """The Laplace predictive of each exit's last linear layer."""
@@ -234,10 +251,8 @@ class Trace(BaseTrace):
         noise = np.random.default_rng(seed).standard_normal((draws, len(self.classes)), np.float32)
         directions = noise @ posterior.factor.swapaxes(1, 2)
 
-        def apply(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return transforms.laplace(logits, posterior.variance[:, rows], directions, temperature)
-
-        return self.cached(("laplace", draws, temperature, seed), lambda: self.transformed("laplace", apply))
+        apply = partial(transforms.laplace, directions=directions, temperature=temperature)
+        return self._pointwise(("laplace", draws, temperature, seed), apply, posterior.variance)
 
     def require_raw(self, method: str) -> None:
         if not self.raw:

@@ -7,8 +7,12 @@ from layerlens.training.features import Examples
 from layerlens.training.linear_probe import fit_linear
 from layerlens.training.paper_probe import fit_paper
 
-# Each takes the fitting examples, the selecting ones, the number of classes and a seed.
+STRONG = "strong"
+
+# Each fits pooled features: the fitting examples, the selecting ones, the number of classes and a seed.
+# `strong` has convolutional heads on the early taps, and linear probes on the others.
 PROBES: dict[str, Callable[[Examples, Examples, int, int], LinearHead]] = {
     "linear": fit_linear,
     "paper": fit_paper,
+    STRONG: fit_linear,
 }

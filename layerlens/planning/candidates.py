@@ -1,0 +1,98 @@
+"""Families of gated policies, fitted on the first part of the calibration samples and ordered careful to cheap."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from layerlens.analysis.costs import Costs
+from layerlens.analysis.decisions import first_layer
+from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, best_thresholds, fit_gate, gate_features, gate_score
+from layerlens.analysis.softmax import Readings
+
+# Accuracy given up for saving the whole cost of the plain model.
+PRICES = np.geomspace(2e-3, 8, 24)
+CANDIDATES = 300
+# The gain, in accuracy, below which an exit is taken not to pay for its head.
+WORTH_KEEPING = 2e-4
+
+
+@dataclass(frozen=True)
+class Family:
+    """Policies that share `layers` and their gates' `weights`, with one row of `thresholds` each."""
+
+    layers: tuple[int, ...]
+    weights: np.ndarray
+    thresholds: np.ndarray
+    prices: np.ndarray
+
+    def rows(self, index: np.ndarray | slice) -> "Family":
+        return replace(self, thresholds=self.thresholds[index], prices=self.prices[index])
+
+    def scores(self, readings: Readings) -> np.ndarray:
+        """Of shape (kept exits, samples), from the readings of all layers."""
+        kept = readings.select(list(self.layers))
+        return np.array(
+            [gate_score(w, gate_features(kept.select(np.s_[: at + 1]))) for at, w in enumerate(self.weights)]
+        )
+
+    def exits(self, readings: Readings) -> np.ndarray:
+        """The layer that each sample leaves at, of shape (policies, samples)."""
+        return np.array(self.layers)[first_layer(self.scores(readings)[:, None] >= self.thresholds.T[..., None])]
+
+    def costs(self, costs: Costs) -> np.ndarray:
+        """The cost of leaving at each layer, as a fraction of the plain model's."""
+        return costs.at_exits(self.layers) / costs.plain
+
+
+def confidence_family(layers: int) -> Family:
+    """One threshold on the confidence at every exit. It has nothing to fit."""
+    levels = np.concatenate([[np.inf], 1 - np.geomspace(1e-4, 0.05, 24), np.linspace(0.945, 0, 190)])
+    thresholds = np.repeat(levels[:, None], layers, axis=1)
+    return Family(tuple(range(layers)), np.tile(CONFIDENCE_WEIGHTS, (layers, 1)), thresholds, np.zeros(len(levels)))
+
+
+class GateFitter:
+    """`good` (layers, samples) marks the outcomes to aim for."""
+
+    def __init__(self, readings: Readings, good: np.ndarray, costs: Costs) -> None:
+        self.readings, self.good, self.costs = readings, good, costs
+
+    def family(self, layers: tuple[int, ...]) -> Family:
+        kept, good = self.readings.select(list(layers)), self.good[list(layers)]
+        features = [gate_features(kept.select(np.s_[: at + 1])) for at in range(len(layers))]
+        weights = np.array(list(map(fit_gate, features, good)))
+        scores = np.array(list(map(gate_score, weights, features)))
+        costs, order = self._costs(layers), np.argsort(-scores)
+
+        def spaced(prices: np.ndarray, count: int) -> Family:
+            """`count` policies from those at `prices`, filled in so that they are evenly spaced in cost."""
+            thresholds, _ = best_thresholds(scores, (scores + good) / 2, costs, prices, order)
+            mean_cost = costs[first_layer(scores[:, None] >= thresholds.T[..., None])].mean(axis=1)
+            travelled = np.cumsum(np.abs(np.diff(mean_cost, prepend=mean_cost[0])) + 1e-3)
+            places = np.linspace(travelled[0], travelled[-1], count)
+            filled = np.array([np.interp(places, travelled, column) for column in np.minimum(thresholds, 1).T]).T
+            return Family(layers, weights, np.where(filled < 1, filled, np.inf), np.interp(places, travelled, prices))
+
+        return spaced(spaced(PRICES, len(PRICES)).prices, CANDIDATES)
+
+    def worthwhile_layers(self, price: float) -> tuple[int, ...]:
+        """Drops exits, the least useful first, while they do not pay for their heads. The last always stays."""
+        features = [gate_features(self.readings.select(np.s_[at : at + 1])) for at in range(len(self.good))]
+        scores = np.array([gate_score(fit_gate(own, good), own) for own, good in zip(features, self.good, strict=True)])
+        rewards, order = (scores + self.good) / 2, np.argsort(-scores)
+
+        def value(kept: list[int]) -> float:
+            costs = self._costs(tuple(kept))
+            return best_thresholds(scores[kept], rewards[kept], costs, np.array([price]), order[kept])[1][0]
+
+        kept = list(range(len(scores)))
+        best = value(kept)
+        losses = {layer: best - value([other for other in kept if other != layer]) for layer in kept[:-1]}
+        for layer in sorted(losses, key=losses.__getitem__):
+            if (without := value([other for other in kept if other != layer])) > best - WORTH_KEEPING:
+                kept.remove(layer)
+                best = without
+        return tuple(kept)
+
+    def _costs(self, layers: tuple[int, ...]) -> np.ndarray:
+        return self.costs.at_exits(layers)[list(layers)] / self.costs.plain

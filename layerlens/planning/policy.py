@@ -1,0 +1,145 @@
+"""Policy: a certified rule for leaving early, and policy.json."""
+
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from layerlens.analysis.decisions import first_layer
+from layerlens.analysis.gate import FEATURES, gate_features, gate_score
+from layerlens.analysis.softmax import Readings
+from layerlens.errors import LayerlensError
+from layerlens.planning.goals import ACCURACY, MAX_DROP, Goal
+from layerlens.store.files import digest, read_json, require_known_version, write_json
+from layerlens.trace import Trace
+
+FORMAT, VERSION = "layerlens-policy", 1
+FILE = "policy.json"
+COST_WORDS = {"seconds": "measured time", "MACs": "MACs", "layers": "layers", "imported": "the imported cost"}
+
+
+@dataclass(frozen=True)
+class Gate:
+    """A sample leaves at `layer` if the logistic of its weighted features reaches `threshold`."""
+
+    layer: int
+    name: str
+    threshold: float = 0.0
+    weights: tuple[float, ...] = (0.0,) * len(FEATURES)
+
+
+def binding_of(trace: Trace) -> dict[str, Any]:
+    """What a policy is tied to. `weights` and `heads` are hashes, which an imported trace lacks."""
+    recorded = trace.provenance
+    return {
+        "layers": list(trace.layers),
+        "classes": digest(trace.classes),
+        "transforms": recorded.get("transforms", []),
+        **{key: recorded.get(key) for key in ("weights", "heads")},
+        "trace": trace.id,
+    }
+
+
+@dataclass(frozen=True)
+class Policy:
+    """`gates` are the exits that it evaluates, the last of which takes whatever is left.
+
+    `expected_cost` is a fraction of the plain model's, in `cost_unit`, on the `samples` that certified it.
+    """
+
+    goal: Goal
+    gates: tuple[Gate, ...]
+    cost_unit: str
+    expected_cost: float
+    samples: int
+    bound_to: dict[str, Any]
+
+    @property
+    def layers(self) -> tuple[int, ...]:
+        return tuple(gate.layer for gate in self.gates)
+
+    @property
+    def promise(self) -> str:
+        value, claim = (
+            f"{100 * self.goal.value:g}",
+            f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {{}}% of the plain model's",
+        )
+        claims = {ACCURACY: "accuracy is at least {}%", MAX_DROP: "accuracy is at most {} points below the last exit's"}
+        return (
+            f"With {100 * self.goal.confidence:g}% confidence, {claims.get(self.goal.kind, claim).format(value)}, "
+            "on data distributed like the calibration split."
+        )
+
+    def __repr__(self) -> str:
+        exits = ", ".join(gate.name for gate in self.gates)
+        return (
+            f"<Policy: {self.promise} Exits: {exits}. Cost {self.expected_cost:.1%}, in {COST_WORDS[self.cost_unit]}.>"
+        )
+
+    def leaves(self, seen: Readings) -> np.ndarray:
+        """Which samples leave now, given the readings (exits so far, samples) of the policy's own exits."""
+        gate = self.gates[len(seen.confidence) - 1]
+        return gate_score(np.array(gate.weights), gate_features(seen)) >= gate.threshold
+
+    def exits(self, trace: Trace, split: str | None = None) -> np.ndarray:
+        """The layer that each sample leaves at, in the trace's order."""
+        self.require_fits(trace)
+        kept = trace.readings(split).select(list(self.layers))
+        leaving = np.array([self.leaves(kept.select(np.s_[: at + 1])) for at in range(len(self.gates))])
+        return np.array(self.layers)[first_layer(leaving)]
+
+    def require_fits(self, trace: Trace) -> None:
+        theirs = binding_of(trace)
+        for key, ours in self.bound_to.items():
+            if key != "trace" and None not in (ours, theirs[key]) and ours != theirs[key]:
+                raise LayerlensError(f"The policy was planned for other {key} than this trace has. Plan it again.")
+
+    def save(self, path: str | Path) -> Path:
+        """Into a run folder as policy.json, or to a file."""
+        path = Path(path, FILE) if Path(path).is_dir() else Path(path)
+        gates = [
+            asdict(gate)
+            | {
+                "threshold": gate.threshold if gate.threshold < np.inf else None,
+                "weights": dict(zip(FEATURES, gate.weights, strict=True)),
+            }
+            for gate in self.gates
+        ]
+        write_json(
+            {"format": FORMAT, "version": VERSION, "promise": self.promise, **asdict(self), "gates": gates}, path
+        )
+        return path
+
+    @classmethod
+    def load(cls, path: str | Path) -> "Policy":
+        """From a file, or from a run folder."""
+        path = Path(path, FILE) if Path(path).is_dir() else Path(path)
+        if not path.exists():
+            raise LayerlensError(f"There is no policy at {path}. Make one with `layerlens plan`.")
+        stored = read_json(path)
+        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
+            raise LayerlensError(f"{path} is not a policy from `layerlens plan`.")
+        try:
+            require_known_version(stored["version"], VERSION, path)
+            gates = tuple(
+                Gate(
+                    g["layer"],
+                    g["name"],
+                    np.inf if g["threshold"] is None else g["threshold"],
+                    tuple(g["weights"][f] for f in FEATURES),
+                )
+                for g in stored["gates"]
+            )
+            rest = (stored[key] for key in ("cost_unit", "expected_cost", "samples", "bound_to"))
+            return cls(Goal(**stored["goal"]), gates, *rest)
+        except (KeyError, TypeError) as error:
+            raise LayerlensError(f"{path} is damaged, at {error}. Run `layerlens plan` again.") from error
+
+
+def planned_for(trace: Trace) -> Policy | None:
+    """The run's own policy, if it has one that was planned on its present trace."""
+    if trace.path is None or not (trace.path / FILE).exists():
+        return None
+    policy = Policy.load(trace.path)
+    return policy if policy.bound_to["trace"] == trace.id else None

@@ -1,0 +1,8 @@
+"""Running a model with an exit policy, so that samples that leave skip the remaining layers."""
+
+from layerlens.runtime.benchmark import bench
+from layerlens.runtime.loading import load
+from layerlens.runtime.model import EarlyExitModel, Prediction
+from layerlens.runtime.prediction import predict
+
+__all__ = ["EarlyExitModel", "Prediction", "bench", "load", "predict"]

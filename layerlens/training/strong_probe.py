@@ -1,0 +1,113 @@
+"""Strong heads: small convolutional networks, trained on cached grids of the frozen backbone's early maps."""
+
+from collections.abc import Callable
+from math import prod
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from layerlens.networks.devices import has_fast_bfloat16
+from layerlens.networks.heads import ConvHead
+from layerlens.networks.pooling import Grid
+from layerlens.networks.tapped import TappedModel
+from layerlens.training.features import RESIDENT_BYTES, ReadFeatures, usable_scale
+from layerlens.training.recipes import Recipe
+
+# Deeper than this share of the model, a linear probe reads about as much, and exiting saves little.
+DEEPEST = 0.6
+MAX_SIDE, MAX_VALUES = 16, 51_000
+# The widest head that costs at most this share of the model.
+CHANNELS, HEAD_SHARE = (128, 96, 64, 48, 32), 0.01
+RECIPE = Recipe("muon", "triangle", 0.01, 0.2, batch_size=128, epochs=10, shift=1, reserve=0.0)
+MIN_STEPS = 200
+DROPOUT, SMOOTHING = 0.1, 0.1
+
+
+def choose_grids(tapped: TappedModel) -> dict[int, Grid]:
+    """The taps that get a convolutional head, and the size that their maps are averaged down to."""
+    depth, grids = np.cumsum(tapped.stage_macs) / max(tapped.plain_macs, 1), {}
+    for tap, layout in enumerate(tapped.layouts):
+        next_is_free = tap + 1 < len(depth) and depth[tap + 1] == depth[tap] and tapped.layouts[tap + 1].plane
+        if layout.plane and depth[tap] <= DEEPEST and not next_is_free:
+            grid = (layout.plane[0], layout.plane[1], layout.shape[0])
+            while max(grid[:2]) > MAX_SIDE or (prod(grid) > MAX_VALUES and max(grid[:2]) > 1):
+                grid = (-(-grid[0] // 2), -(-grid[1] // 2), grid[2])
+            if max(grid[:2]) > 1:
+                grids[tap] = grid
+    return grids
+
+
+def fit_strong(
+    read: ReadFeatures, labels: np.ndarray, classes: int, grid: Grid, model_macs: float, device: torch.device, seed: int
+) -> ConvHead:
+    random = np.random.default_rng(seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for channels in CHANNELS:
+            if (head := ConvHead(grid, channels, classes)).macs <= HEAD_SHARE * model_macs:
+                break
+    head = head.to(device=device, memory_format=torch.channels_last).requires_grad_(True)  # type: ignore[call-overload]
+    dtype = torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+    cells = read(np.sort(random.permutation(len(labels))[:256])).float().view(-1, grid[2]).to(device)
+    mean, scale = cells.mean(dim=0), usable_scale(cells.std(dim=0), cells.mean(dim=0))
+
+    def standardised(rows: np.ndarray) -> Tensor:
+        return read(rows).to(device).float().view(len(rows), *grid).sub_(mean).div_(scale).to(dtype)
+
+    batch_of = _resident(standardised, len(labels))
+    targets, optimizer = torch.from_numpy(labels).to(device), RECIPE.make_optimizer(head)
+    per_epoch = -(-len(labels) // RECIPE.batch_size)
+    epochs = max(RECIPE.epochs, min(-(-MIN_STEPS // per_epoch), 4 * RECIPE.epochs))
+    batches = (rows for _ in range(epochs) for rows in np.array_split(random.permutation(len(labels)), per_epoch))
+    for step, rows in enumerate(batches):
+        for group in optimizer.param_groups:
+            group["lr"] = RECIPE.rate_at((step + 0.5) / (epochs * per_epoch))
+        with torch.enable_grad():
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                features = head.body(_augmented(batch_of(rows), random).permute(0, 3, 1, 2))
+            logits = nn.functional.linear(features.float(), head.weight, head.bias)
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(logits, targets[rows], label_smoothing=SMOOTHING).backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    _absorb_standardisation(head.requires_grad_(False).eval(), mean, scale)
+    return head
+
+
+def _resident(load: Callable[[np.ndarray], Tensor], count: int) -> Callable[[np.ndarray], Tensor]:
+    """`load`, from memory if all the samples fit there."""
+    one = load(np.zeros(1, int))
+    if one.nbytes * count > 1.25 * RESIDENT_BYTES:
+        return load
+    everything = one.new_empty(count, *one.shape[1:])
+    for rows in np.array_split(np.arange(count), -(-count // 256)):
+        everything[rows[0] : rows[-1] + 1] = load(rows)
+    return lambda rows: everything.index_select(0, torch.from_numpy(rows).to(one.device))
+
+
+def _augmented(grids: Tensor, random: np.random.Generator) -> Tensor:
+    """The images cannot be augmented, so their grids (N, H, W, C) are."""
+    count, height, width, channels = grids.shape
+    if FLIP and random.random() < 0.5:
+        grids = grids.flip(2)
+    if RECIPE.shift:
+        grids = grids.roll(random.integers(-1, 2, 2).tolist(), (1, 2))
+    if DROPOUT:
+        keep = torch.from_numpy(random.random((count, 1, 1, channels)) >= DROPOUT).to(grids)
+        grids *= keep / (1 - DROPOUT)
+    if CUT:
+        r = np.abs(np.arange(height)[None] - random.integers(height, size=(count, 1))) < CUT * height / 2
+        c = np.abs(np.arange(width)[None] - random.integers(width, size=(count, 1))) < CUT * width / 2
+        grids *= torch.from_numpy(~(r[:, :, None] & c[:, None])[..., None]).to(grids)
+    return grids
+
+
+FLIP, CUT = True, 0
+
+
+def _absorb_standardisation(head: ConvHead, mean: Tensor, scale: Tensor) -> None:
+    first: Any = head.body.get_submodule("0")
+    first[0].weight /= scale[:, None, None]
+    first[1].running_mean += first[0].weight.flatten(1) @ mean
