@@ -12,10 +12,11 @@ from torch import nn
 from layerlens.analysis.seeding import seeded_share
 from layerlens.extract import extract
 from layerlens.progress import progress
-from layerlens.trace import BaseTrace
+from layerlens.trace import Trace
 
 BLOCKS, WIDTH, EPOCHS, BATCH = 8, 24, 12, 32
 NOISE = 0.15
+TARGET = 0.9
 
 
 class DigitsNet(nn.Sequential):
@@ -27,7 +28,7 @@ class DigitsNet(nn.Sequential):
         self.head = nn.Sequential(nn.AdaptiveAvgPool2d(1), nn.Flatten(), nn.Linear(WIDTH, 10))
 
 
-def extract_digits(output: str | Path, *, overwrite: bool = False) -> BaseTrace:
+def extract_digits(output: str | Path, *, overwrite: bool = False) -> Trace:
     """Half of the 1,797 digits train the network and its probes. The other half are `cal` and `test`."""
     digits = load_digits()
     # Clean digits are too easy for any layer to be interestingly wrong.
@@ -40,7 +41,11 @@ def extract_digits(output: str | Path, *, overwrite: bool = False) -> BaseTrace:
             folder = Path(temporary, "digits", "train" if trains[row] else "test", str(label))
             folder.mkdir(parents=True, exist_ok=True)
             Image.fromarray(image).save(folder / f"{row}.png")
-        return extract(network, Path(temporary, "digits"), output, image_size=8, mean=[0], std=[1], overwrite=overwrite)
+        trace = extract(
+            network, Path(temporary, "digits"), output, image_size=8, mean=[0], std=[1], overwrite=overwrite
+        )
+    assert isinstance(trace, Trace)
+    return trace
 
 
 def _trained(images: torch.Tensor, labels: torch.Tensor) -> nn.Module:

@@ -26,6 +26,7 @@ def tables():
         "robustness": layers.assign(corruption="blur", severity=1, accuracy_change=-0.1),
         "compare_policies": ll.tables.compare_policies({AWKWARD[1]: [trace]}),
         "intervals": ll.tables.intervals(regression),
+        "certified_classes": ll.tables.certified_classes(trace, ll.plan(trace, accuracy=0.6)),
     }
     return lambda name: made_here[name] if name in made_here else getattr(ll.tables, name)(trace)
 
@@ -57,9 +58,10 @@ def test_every_method_has_a_look():
 def test_figures_need_current_tables_and_name_what_is_missing(trace, arrays, tmp_path):
     ll.tables.analyze(trace.save(tmp_path), only="calibration")
     (drawn,) = ll.figures.regenerate(tmp_path)
-    assert all(file.stat().st_size > 5000 for file in drawn.files)
-    assert "frontier" in drawn.skipped["policies"]
+    files = list(drawn.folder.glob("[!.]*"))
+    assert len(files) == 2 * len(drawn.figures) + 3 * len(drawn.tables) + 1
+    assert "frontier" in drawn.missing["the table `policies`"]
     ll.Trace.from_logits(arrays[0] * 2, arrays[1]).save(tmp_path, overwrite=True)
-    assert not any(file.exists() for file in drawn.files)
+    assert not any(file.exists() for file in files)
     with pytest.raises(ll.LayerlensError, match="layerlens analyze"):
         ll.figures.regenerate(tmp_path)

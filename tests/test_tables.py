@@ -48,7 +48,7 @@ def test_what_does_not_apply_is_left_out_and_the_rest_is_drawn(tmp_path, shape, 
     analysis = ll.tables.analyze(saved := trace.save(tmp_path))
     assert present in analysis.tables
     assert absent is None or analysis.left_out[absent] in " ".join(summarise(saved, analysis).split())
-    assert ll.figures.regenerate(tmp_path)[0].files
+    assert ll.figures.regenerate(tmp_path, formats=["png"])[0].figures
 
 
 def test_a_table_that_no_longer_applies_does_not_linger(trace, tmp_path):

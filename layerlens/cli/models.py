@@ -27,11 +27,14 @@ def demo(
     overwrite: Overwrite = False,
 ) -> None:
     """Train a small network on digits, then extract, analyze and draw."""
-    from layerlens.demo import extract_digits
+    from layerlens.demo import TARGET, extract_digits
+    from layerlens.planning import plan
+    from layerlens.tables.saving import save_policy
 
-    extract_digits(output, overwrite=overwrite)
+    trace = extract_digits(output, overwrite=overwrite)
+    save_policy(plan(trace, accuracy=TARGET, cost="macs"), trace)
     offline.analyze([output])
-    offline.figures([output])
+    offline.figures([output], overwrite=overwrite)
 
 
 def layers(

@@ -81,15 +81,20 @@ def distinct(runs: list[Path]) -> list[Path]:
 def figures(
     runs: Runs,
     output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="By default RUN/figures.")] = None,
+    formats: Annotated[str, Option("--format", metavar="A,B", help="Any of png, pdf and svg.")] = "png,pdf",
     on: On = None,
+    overwrite: Overwrite = False,
 ) -> None:
-    """Draw every plot from the saved tables."""
+    """Draw every figure, print every table, and write report.html."""
     from layerlens.figures import regenerate
 
-    for drawn in regenerate(distinct(runs), output, on=on):
-        print(f"Drew {len(drawn.files)} figures in {drawn.folder}")
-        for missing, names in drawn.skipped.items():
-            print(f"  Not drawn, for lack of the table `{missing}`: {', '.join(names)}")
+    results = regenerate(distinct(runs), output, formats=formats.lower().split(","), on=on, overwrite=overwrite)
+    made = {name for drawn in results for name in (*drawn.figures, *drawn.tables)}
+    for drawn in results:
+        print(f"Wrote {len(drawn.figures)} figures, {len(drawn.tables)} tables and {drawn.folder / 'report.html'}")
+    for lack, names in results[0].missing.items():
+        if absent := sorted(set(names) - made):
+            print(f"Not made without {lack}: {', '.join(absent)}")
 
 
 def sets(

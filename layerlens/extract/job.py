@@ -4,6 +4,7 @@ import shutil
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -171,13 +172,14 @@ class Job:
     def _provenance(self) -> dict[str, Any]:
         checkpoint = self.model.checkpoint
         return {
-            "model": self.model.name,
+            "model": Path(self.model.name).name,
             "source": self.model.source,
             "weights": self._feature_settings["weights"],
             "probe": self.probe,
             "heads": weights_hash(nn.ModuleList(self._heads)),
             "taps": None if self.probe == OWN_EXITS else self.extractor.tapped.names,
             "preprocessing": asdict(self.model.preprocessing) if self.splits.held_out.kind == "images" else None,
+            "shapes": [layout.shape for layout in self.extractor.tapped.layouts],
             "columns": self.splits.held_out.columns,
             "precision": self.precision,
             "data": self.data_name,

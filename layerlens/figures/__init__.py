@@ -2,7 +2,15 @@
 
 from layerlens.figures.anytime_prediction import anytime, bands, monotonicity, sets, trajectories
 from layerlens.figures.calibration import accuracy, reliability, robustness, scaling, training
-from layerlens.figures.exit_policies import exit_shares, frontier, model_comparison, target_accuracy
+from layerlens.figures.exit_policies import (
+    exit_shares,
+    exits_by_class,
+    frontier,
+    model_comparison,
+    target_accuracy,
+    targets,
+)
+from layerlens.figures.samples import oracle_map, sample_confidence, sample_timeline
 from layerlens.figures.timeline import (
     cumulative_decisions,
     decision_distribution,
@@ -20,17 +28,22 @@ __all__ = [
     "decision_distribution",
     "decisions_by_class",
     "exit_shares",
+    "exits_by_class",
     "flip_histogram",
     "frontier",
     "model_comparison",
     "monotonicity",
+    "oracle_map",
     "regenerate",
     "reliability",
     "robustness",
+    "sample_confidence",
+    "sample_timeline",
     "scaling",
     "sets",
     "stable_but_wrong",
     "target_accuracy",
+    "targets",
     "training",
     "trajectories",
 ]

@@ -18,7 +18,9 @@ from layerlens.figures.style import (
     plot,
     rows_with,
     short,
+    spread,
 )
+from layerlens.figures.timeline import MAX_CLASSES
 
 COST_LABELS = {
     "cost": "Cost, as a share of the plain model's",
@@ -27,9 +29,11 @@ COST_LABELS = {
 }
 MARKERS: dict[str, dict[str, Any]] = {
     "static": {"marker": "o"},
+    "certified": {"marker": "P", "ms": 9, "mec": "white", "mew": 0.5, "zorder": 4},
     "oracle": {"marker": "*", "ms": 9},
     "stability": {"marker": "D", "ms": 5},
 }
+UNJOINED: dict[str, Any] = {"linestyle": "none", "zorder": 3}
 WITH_TARGET = ("confidence", "confidence-scaled", "laplace", "pcee", "pcee-ws")
 
 
@@ -44,11 +48,16 @@ def _cost_axis(ax: Axes, frame: pd.DataFrame, x: str) -> pd.DataFrame:
 
 
 @plot("policies")
-def frontier(policies: pd.DataFrame, ax: Axes, x: str = "cost") -> None:
-    """Accuracy against `cost`, `mean_layers` or `macs`, for every policy at every threshold."""
+def frontier(policies: pd.DataFrame, ax: Axes, x: str = "cost", *, certified: pd.DataFrame | None = None) -> None:
+    """Accuracy against `cost`, `mean_layers` or `macs`, for every policy at every threshold.
+
+    `certified` is the table of that name, whose policy is marked.
+    """
     for name, rows in _cost_axis(ax, policies, x).groupby("policy", sort=False):
-        alone: dict[str, Any] = {"linestyle": "none", "zorder": 3} if len(rows) == 1 else {"lw": 1.2}
+        alone: dict[str, Any] = UNJOINED if len(rows) == 1 else {"lw": 1.2}
         ax.plot(rows["x"], rows["accuracy"], **look(name) | MARKERS.get(name, {}) | alone)
+    if certified is not None and x in certified and len(certified):
+        ax.plot(certified[x], certified["accuracy"], **look("certified") | MARKERS["certified"] | UNJOINED)
     percent(ax.yaxis)
     ax.set_ylabel("Accuracy")
     legend_beside(ax)
@@ -71,6 +80,40 @@ def target_accuracy(policies: pd.DataFrame, ax: Axes, names: Sequence[str] = WIT
         ylim=(low - margin, high + margin),
     )
     legend_beside(ax)
+
+
+@plot("targets")
+def targets(aimed: pd.DataFrame, ax: Axes, metric: str = "surplus") -> None:
+    """Against the target: the `surplus` of test accuracy over it, or the `cost`."""
+    aimed = aimed.assign(surplus=aimed["accuracy"] - aimed["target"])
+    for name, rows in aimed[aimed["policy"].isin(("confidence", "pcee", "static", "certified"))].groupby(
+        "policy", sort=False
+    ):
+        ax.plot(rows["target"], rows[metric], **look(name) | (MARKERS[name] if name == "certified" else {}))
+    if metric == "surplus":
+        ax.axhline(0, color=BLACK, lw=0.8)
+    percent(ax.xaxis, ax.yaxis)
+    ax.set(
+        xlabel="Target accuracy", ylabel="Test accuracy less the target" if metric == "surplus" else COST_LABELS[metric]
+    )
+    ax.legend()
+
+
+@plot("certified_classes")
+def exits_by_class(classes: pd.DataFrame, ax: Axes) -> None:
+    """The share of each class that leaves at each exit. Of many classes, an even spread from worst hit to least."""
+    ranked = classes.drop_duplicates("label").sort_values("change", kind="stable")
+    shown = ranked.iloc[spread(len(ranked), MAX_CLASSES)]
+    shares = classes.pivot(index="label", columns="layer", values="share").loc[shown["label"]]
+    image = ax.imshow(shares, cmap="Blues", vmin=0, aspect="auto")
+    percent(ax.figure.colorbar(image, ax=ax, label="Share of the class leaving").ax.yaxis)
+    names = [
+        f"{short(name)} ({100 * change:+.1f})" for name, change in zip(shown["class"], shown["change"], strict=True)
+    ]
+    ax.set_yticks(range(len(shown)), names, parse_math=False)
+    layer_axis(ax, classes.assign(layer=classes["layer"].rank(method="dense").astype(int) - 1))
+    ax.set(xlabel="Exit", ylabel="Class (change in accuracy, in points)")
+    ax.grid(False)
 
 
 @plot("exits")

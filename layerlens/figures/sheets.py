@@ -1,42 +1,18 @@
 """The figures that `layerlens figures` writes: plots laid out on a page. A new one is one function here."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
-from layerlens.figures import anytime_prediction, calibration, exit_policies, timeline
-from layerlens.figures.style import spread
+from layerlens.figures import anytime_prediction, calibration, exit_policies, samples, timeline
+from layerlens.figures.catalogue import Catalogue, Tables
+from layerlens.figures.style import short, spread
 
-Tables = Mapping[str, pd.DataFrame]
-Draw = Callable[[Figure, pd.DataFrame, Tables], None]
-
-
-@dataclass(frozen=True)
-class Sheet:
-    """Drawn from `table`, once `column` has values. `expected` sheets are reported when they cannot be drawn."""
-
-    table: str
-    column: str | None
-    caption: str
-    draw: Draw
-    expected: bool
-
-
-SHEETS: dict[str, Sheet] = {}
-
-
-def sheet(table: str, column: str | None = None, *, expected: bool = True) -> Callable[[Draw], Draw]:
-    """The function's name names the file, and its docstring is the caption."""
-
-    def register(draw: Draw) -> Draw:
-        SHEETS[draw.__name__] = Sheet(table, column, " ".join((draw.__doc__ or "").split()), draw, expected)
-        return draw
-
-    return register
+SHEETS = Catalogue()
+sheet = SHEETS.entry
 
 
 def panels(
@@ -114,9 +90,9 @@ def cumulative_decisions(figure: Figure, layers: pd.DataFrame, _: Tables) -> Non
 
 
 @sheet("flips")
-def flips(figure: Figure, samples: pd.DataFrame, _: Tables) -> None:
+def flips(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
     """How often a sample's prediction changes, where it first does, and how long it stands."""
-    _each(figure, timeline.flip_histogram, samples, ("flips", "first_flip", "max_run"), size=(3, 2.6))
+    _each(figure, timeline.flip_histogram, rows, ("flips", "first_flip", "max_run"), size=(3, 2.6))
 
 
 @sheet("decision_classes")
@@ -126,14 +102,71 @@ def decisions_by_class(figure: Figure, classes: pd.DataFrame, _: Tables) -> None
     timeline.decisions_by_class(classes, ax=panels(figure, 1, size=(5.2, height))[0])
 
 
+@sheet("examples")
+def examples(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
+    """Samples that settle early and wrongly (top), and late and rightly (bottom), titled truth → decision. The lanes
+    mark layers that predict as decided and as the last does. The line is confidence, and the dashes the decision."""
+    pictured = bool(rows["png"].map(len).any())
+    figure.set_size_inches(12 if pictured else 10, 3.9)
+    grid = figure.add_gridspec(2, 8, width_ratios=[0.45 if pictured else 1e-3, 1] * 4)
+    for line, kind in enumerate(("early-wrong", "late-right")):
+        for number, (_id, own) in enumerate(rows[rows["kind"] == kind].groupby("sample_id", sort=False)):
+            samples.thumbnail(own, figure.add_subplot(grid[line, 2 * number]))
+            ax = samples.sample_timeline(rows, kind, number, ax=figure.add_subplot(grid[line, 2 * number + 1]))
+            ax.tick_params(labelleft=number == 0)
+    if not figure.axes:
+        figure.text(0.5, 0.5, "No prediction stands for three layers.", ha="center")
+
+
+@sheet("examples")
+def sample_confidence(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
+    """One sample's confidence at each layer. A confident mistake would make it leave too soon."""
+    kind = "misleading" if (rows["kind"] == "misleading").any() else "random"
+    own = rows[rows["kind"] == kind]
+    picture, ax = figure.subplots(1, 2, width_ratios=[0.25 if own["png"].iloc[0] else 1e-3, 1])
+    samples.thumbnail(own, picture)
+    samples.sample_confidence(rows, kind, ax=ax)
+
+
+@sheet("examples")
+def oracle(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
+    """The layers that an oracle needs (dark) before the prediction is the last layer's. The rest could be saved."""
+    samples.oracle_map(rows, ax=figure.subplots())
+
+
 @sheet("policies", "accuracy")
-def frontier(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
+def frontier(figure: Figure, policies: pd.DataFrame, tables: Tables) -> None:
     """Accuracy against cost for every exit policy. `static` cuts the model short, and is the line to beat."""
-    exit_policies.frontier(policies, ax=_wide(figure))
+    exit_policies.frontier(policies, certified=_certified_points(tables), ax=_wide(figure))
 
 
 @sheet("policies", "accuracy")
-def target_accuracy(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
+def frontier_in_layers(figure: Figure, policies: pd.DataFrame, tables: Tables) -> None:
+    """Accuracy against the mean number of exits that a sample passes."""
+    exit_policies.frontier(policies, "mean_layers", certified=_certified_points(tables), ax=_wide(figure))
+
+
+def _certified_points(tables: Tables) -> pd.DataFrame | None:
+    """The run's own policy, or else those that `analyze` planned."""
+    planned = tables["targets"].query("policy == 'certified'") if "targets" in tables else None
+    return tables.get("certified", planned)
+
+
+@sheet("targets")
+def target_against_achieved(figure: Figure, targets: pd.DataFrame, _: Tables) -> None:
+    """How far test accuracy lands from the target, and at what cost. Only `certified` promises to stay above it."""
+    _shared_legend(figure, _each(figure, exit_policies.targets, targets, ("surplus", "cost"), size=(4.2, 3.2))[0])
+
+
+@sheet("certified_classes")
+def exits_by_class(figure: Figure, classes: pd.DataFrame, _: Tables) -> None:
+    """Where each class leaves under the certified policy, beside its change in accuracy against the last exit."""
+    height = 1.6 + 0.19 * min(classes["label"].nunique(), timeline.MAX_CLASSES)
+    exit_policies.exits_by_class(classes, ax=panels(figure, 1, size=(6.2, height))[0])
+
+
+@sheet("policies", "accuracy")
+def accuracy_against_threshold(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
     """The accuracy that each policy reaches, against its threshold."""
     exit_policies.target_accuracy(policies, ax=_wide(figure))
 
@@ -160,9 +193,9 @@ def monotonicity(figure: Figure, drops: pd.DataFrame, _: Tables) -> None:
 
 
 @sheet("trajectories")
-def trajectories(figure: Figure, samples: pd.DataFrame, _: Tables) -> None:
+def trajectories(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
     """The true class's probability at each exit, for the same few samples."""
-    _each(figure, anytime_prediction.trajectories, samples, samples["method"].unique())
+    _each(figure, anytime_prediction.trajectories, rows, rows["method"].unique())
 
 
 @sheet("sets")
@@ -171,20 +204,20 @@ def sets(figure: Figure, methods: pd.DataFrame, _: Tables) -> None:
     _shared_legend(figure, _each(figure, anytime_prediction.sets, methods, ("coverage", "size", "consistency"))[0])
 
 
-@sheet("intervals", expected=False)
+@sheet("intervals")
 def regression_bands(figure: Figure, intervals: pd.DataFrame, _: Tables) -> None:
     """Confidence sequences at several exits. An empty set is the sign of an unfamiliar input."""
     layers = spread(intervals["layer"].nunique(), 4)
     _shared_legend(figure, _each(figure, anytime_prediction.bands, intervals, layers, columns=2, size=(4.4, 2.7))[0])
 
 
-@sheet("training", expected=False)
+@sheet("training")
 def training(figure: Figure, history: pd.DataFrame, _: Tables) -> None:
     """Error after each epoch of training."""
     calibration.training(history, ax=figure.subplots())
 
 
-@sheet("robustness", expected=False)
+@sheet("robustness")
 def robustness(figure: Figure, changes: pd.DataFrame, _: Tables) -> None:
     """Accuracy and calibration on corrupted images, against clean ones, with nothing refitted."""
     left, right = panels(figure, 2, size=(4.8, 3.2))
@@ -192,13 +225,24 @@ def robustness(figure: Figure, changes: pd.DataFrame, _: Tables) -> None:
     calibration.robustness(changes, "ece", ax=right)
 
 
-@sheet("compare_policies", "macs", expected=False)
+@sheet("compare_policies", "macs")
 def error_against_macs(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
     """Each model's error against its compute. A band is one standard deviation over seeds."""
     exit_policies.model_comparison(policies, "macs", ax=_wide(figure))
 
 
-@sheet("compare_policies", expected=False)
+@sheet("compare_policies")
 def error_against_layers(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
     """Each model's error against the mean number of exits that a sample passes."""
     exit_policies.model_comparison(policies, "mean_layers", ax=_wide(figure))
+
+
+@sheet("compare_policies")
+def thresholds_by_model(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
+    """The accuracy that each policy reaches against its threshold, as a mean over each model's seeds."""
+    models = policies.groupby("model", sort=False)
+    axes = panels(figure, len(models))
+    for ax, (model, rows) in zip(axes, models, strict=True):
+        exit_policies.target_accuracy(rows, ax=ax).get_legend().remove()  # type: ignore[union-attr]
+        ax.set_title(short(model))
+    _shared_legend(figure, axes[0])

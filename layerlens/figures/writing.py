@@ -1,59 +1,96 @@
-"""`figures`: draws every sheet that the saved tables allow."""
+"""`figures`: writes every figure and printed table that the saved tables allow, and the report."""
 
+import io
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from matplotlib.figure import Figure
 
-from layerlens.errors import LayerlensError
-from layerlens.figures.sheets import SHEETS, Tables
+from layerlens.errors import LayerlensError, require_choice
+from layerlens.figures.catalogue import Tables
+from layerlens.figures.paper_tables import PRINTED
+from layerlens.figures.report import render_report
+from layerlens.figures.sheets import SHEETS
 from layerlens.figures.style import styled
-from layerlens.store.derived import record_files
+from layerlens.figures.typeset import WRITERS
+from layerlens.store.derived import our_files, record_files
 from layerlens.store.files import replacing
 from layerlens.tables.saving import comparison_folder, origin_of, read_tables
+from layerlens.trace import load
+
+# With no date in them, the same tables give the same files.
+FORMATS = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
 
 
 @dataclass(frozen=True)
 class Drawn:
-    """`skipped` lists, under each missing table, the figures that need it."""
+    """`missing` lists the figures and tables that were not made, under what they lack."""
 
     folder: Path
-    files: list[Path] = field(default_factory=list)
-    skipped: dict[str, list[str]] = field(default_factory=dict)
+    figures: list[str] = field(default_factory=list)
+    tables: list[str] = field(default_factory=list)
+    missing: dict[str, list[str]] = field(default_factory=dict)
 
 
 def regenerate(
-    runs: str | Path | Sequence[str | Path], output: str | Path | None = None, *, on: str | None = None
+    runs: str | Path | Sequence[str | Path],
+    output: str | Path | None = None,
+    *,
+    formats: Sequence[str] = ("png", "pdf"),
+    on: str | None = None,
+    overwrite: bool = False,
 ) -> list[Drawn]:
     """Draw into RUN/figures, or `output`. There, several runs get a folder each, as does their comparison."""
+    for name in formats:
+        require_choice("format", name, FORMATS)
     paths = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)]
     sources = [(run, [run]) for run in paths]
-    if len(paths) > 1 and on is None:
-        sources.append((comparison_folder(paths), paths))
+    classifiers = [run for run in paths if load(run).TASK == "classification"]
+    if len(classifiers) > 1 and on is None:
+        sources.append((comparison_folder(classifiers), classifiers))
     names = [home.resolve().name for home, _ in sources]
     jobs = []
     for number, (home, members) in enumerate(sources):
-        if not (tables := read_tables(home / "tables" / (on or ""), origin := origin_of(members))):
+        if not (tables := read_tables(home / "tables" / (on or ""), origin_of(members))):
             command = " ".join(["layerlens analyze", *map(str, members), *(["--on", on] if on else [])])
             raise LayerlensError(f"{home} has no tables that are up to date. Run `{command}` first.")
         own = names[number] + (f"-{number}" if names.count(names[number]) > 1 else "")
         folder = home / "figures" / (on or "") if output is None else Path(output, own if len(paths) > 1 else "")
-        jobs.append((tables, folder, origin))
-    return [_draw_all(*job) for job in jobs]
+        jobs.append((names[number] + (f", {on}" if on else ""), members, tables, folder))
+    return [_write_all(*job, formats, overwrite) for job in jobs]
 
 
-def _draw_all(tables: Tables, folder: Path, origin: str) -> Drawn:
-    drawn, of_classifier = Drawn(folder), not {"intervals", "compare_layers"} & tables.keys()
-    for name, sheet in SHEETS.items():
-        frame = tables.get(sheet.table)
-        if frame is None or (sheet.column and (sheet.column not in frame or frame[sheet.column].isna().all())):
-            if sheet.expected and of_classifier:
-                drawn.skipped.setdefault(sheet.table, []).append(name)
-            continue
-        drawn.files.append(folder / f"{name}.png")
-        with styled(), replacing(drawn.files[-1]) as temporary:
-            sheet.draw(figure := Figure(), frame, tables)
-            figure.savefig(temporary, format="png")
-    record_files(folder, [file.name for file in drawn.files], origin, [f"{name}.png" for name in SHEETS])
+def _write_all(
+    title: str, runs: list[Path], tables: Tables, folder: Path, formats: Sequence[str], overwrite: bool
+) -> Drawn:
+    drawn, pictures, texts = Drawn(folder), [], []
+    files: dict[str, bytes] = {}
+    for name, sheet, frame in SHEETS.available(tables, drawn.missing):
+        with styled():
+            sheet.make(figure := Figure(), frame, tables)
+            images = {kind: _encoded(figure, kind) for kind in dict.fromkeys(["png", *formats])}
+        files |= {f"{name}.{kind}": images[kind] for kind in formats}
+        pictures.append((name, sheet.caption, images["png"], figure.get_figwidth()))
+        drawn.figures.append(name)
+    for name, entry, frame in PRINTED.available(tables, drawn.missing):
+        texts.append((name, entry.caption, entry.make(frame, tables)))
+        files |= {f"table_{name}.{kind}": write(texts[-1][2]).encode() for kind, write in WRITERS.items()}
+        drawn.tables.append(name)
+    files["report.html"] = render_report(title, list(map(load, runs)), tables, pictures, texts).encode()
+
+    ours = our_files(folder)
+    if not overwrite and (foreign := [name for name in files if name not in ours and (folder / name).exists()]):
+        raise LayerlensError(f"{folder / foreign[0]} was not written by layerlens. Move it, or pass --overwrite.")
+    record_files(folder, files, origin_of(runs), outdated=ours)
+    for name, content in files.items():
+        with replacing(folder / name) as temporary:
+            temporary.write_bytes(content)
     return drawn
+
+
+def _encoded(figure: Figure, kind: str) -> bytes:
+    figure.savefig(file := io.BytesIO(), format=kind, metadata=FORMATS[kind])
+    # The layout is the slow part, and is the same for every format.
+    figure.set_layout_engine("none")
+    return file.getvalue()

@@ -9,6 +9,7 @@ import numpy as np
 from layerlens.analysis.decisions import first_layer
 from layerlens.analysis.gate import FEATURES, gate_features, gate_score
 from layerlens.analysis.softmax import Readings
+from layerlens.display import html_card
 from layerlens.errors import LayerlensError
 from layerlens.planning.goals import ACCURACY, MAX_DROP, Goal
 from layerlens.store.files import digest, read_json, require_known_version, write_json
@@ -76,6 +77,12 @@ class Policy:
         return (
             f"<Policy: {self.promise} Exits: {exits}. Cost {self.expected_cost:.1%}, in {COST_WORDS[self.cost_unit]}.>"
         )
+
+    def _repr_html_(self) -> str:
+        levels = [f"{gate.threshold:.3f}" if gate.threshold <= 1 else "never" for gate in self.gates[:-1]]
+        rows = ((gate.layer, gate.name, level) for gate, level in zip(self.gates, [*levels, "always"], strict=True))
+        title = f"{self.promise} Cost: {self.expected_cost:.1%}, in {COST_WORDS[self.cost_unit]}."
+        return html_card(title, ("layer", "name", "leaves at a gate score of"), rows)
 
     def leaves(self, seen: Readings) -> np.ndarray:
         """Which samples leave now, given the readings (exits so far, samples) of the policy's own exits."""

@@ -14,6 +14,10 @@ def _index(folder: Path) -> dict[str, str]:
     return {name: origin for name, origin in index.items() if Path(name).name == name}
 
 
+def our_files(folder: Path) -> set[str]:
+    return set(_index(folder))
+
+
 def current_files(folder: Path, origin: str) -> list[Path]:
     """The files in `folder` that were made from `origin`."""
     names = [name for name, made_from in _index(folder).items() if made_from == origin]

@@ -7,7 +7,9 @@ from layerlens.tables.comparison import compare_layers, compare_policies, equal_
 from layerlens.tables.corruption import robustness, robustness_decisions, robustness_policies
 from layerlens.tables.coverage import intervals, sets
 from layerlens.tables.exit_policies import exits, operating_points, policies
+from layerlens.tables.samples import examples
 from layerlens.tables.saving import analyze, compare
+from layerlens.tables.target_sweep import targets
 from layerlens.tables.timeline import (
     decision_classes,
     decision_layers,
@@ -33,6 +35,7 @@ __all__ = [
     "decision_summary",
     "decisions",
     "equal_cost",
+    "examples",
     "exits",
     "flip_summary",
     "flips",
@@ -46,6 +49,7 @@ __all__ = [
     "robustness_decisions",
     "robustness_policies",
     "sets",
+    "targets",
     "training",
     "trajectories",
 ]

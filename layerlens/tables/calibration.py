@@ -42,6 +42,8 @@ def layers(trace: Trace | RegressionTrace, *, bins: int = 15, binning: Binning =
     """One row per layer. `_scaled` columns are after temperature scaling, fitted on `cal`."""
     rows = trace.required_rows("test", labelled=True)
     frame = by_layer(trace, cost=trace.relative_costs(), samples=len(rows))
+    if shapes := trace.provenance.get("shapes"):
+        frame["shape"] = [" x ".join(map(str, shape)) for shape in shapes]
     if isinstance(trace, RegressionTrace):
         error, variance = (
             trace.mean[:, rows] - trace.targets[rows],

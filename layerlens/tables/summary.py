@@ -184,8 +184,18 @@ def summarise_comparison(analysis: Analysis) -> str:
         }
         formats |= {"accuracy_sd": ("sd", ".2%"), "spent": ("of small's cost", ".1%")}
         parts.append(f"At the small model's cost, with policy and threshold chosen on `cal`:\n{grid(chosen, formats)}")
+    front = {title: text for title, text in comparison_findings(tables).items() if title == "Pareto front"}
+    return "\n\n".join([*parts, _paragraphs(front, analysis)])
+
+
+def comparison_findings(tables: Tables) -> dict[str, str]:
     texts = {}
+    if "equal_cost" in tables:
+        texts["At equal cost"] = " ".join(
+            f"With exits, {row.model} has {row.accuracy:.1%}; {row.small_model} has {row.small_accuracy:.1%}."
+            for row in tables["equal_cost"].query("chosen").itertuples()
+        )
     if "compare_policies" in tables:
         front = tables["compare_policies"].query("pareto")["model"].value_counts()
         texts["Pareto front"] = ", ".join(f"{count} points from {model}" for model, count in front.items()) + "."
-    return "\n\n".join([*parts, _paragraphs(texts, analysis)])
+    return texts

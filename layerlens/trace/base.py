@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerlens.analysis.costs import Costs
+from layerlens.display import html_card
 from layerlens.errors import NotApplicable, require_choice
 from layerlens.store.files import digest, write_parquet
 from layerlens.store.logits import SPLITS
@@ -123,6 +124,11 @@ class BaseTrace(ABC):
             "path": run,
             "id": manifest["id"],
         }
+
+    def _repr_html_(self) -> str:
+        rows = zip(self.layers, self.relative_costs(), strict=True)
+        cells = ((layer, name, f"{cost:.1%}") for layer, (name, cost) in enumerate(rows))
+        return html_card(repr(self)[1:-1], ("layer", "name", "cost"), cells)
 
     def _describe(self, outputs: str) -> str:
         counts = " + ".join(f"{len(self.rows(split)):,} {split}" for split in SPLITS)

@@ -20,9 +20,9 @@ DEEPEST = 0.6
 MAX_SIDE, MAX_VALUES = 16, 51_000
 # The widest head that costs at most this share of the model.
 CHANNELS, HEAD_SHARE = (128, 96, 64, 48, 32), 0.01
-RECIPE = Recipe("muon", "triangle", 0.01, 0.2, batch_size=128, epochs=10, shift=1, reserve=0.0)
+RECIPE = Recipe("muon", "triangle", 0.02, 0.2, batch_size=128, epochs=10, shift=1, reserve=0.0)
 MIN_STEPS = 200
-DROPOUT, SMOOTHING = 0.1, 0.1
+DROPOUT, PATCH, SMOOTHING = 0.1, 0.4, 0.1
 
 
 def choose_grids(tapped: TappedModel) -> dict[int, Grid]:
@@ -88,23 +88,18 @@ def _resident(load: Callable[[np.ndarray], Tensor], count: int) -> Callable[[np.
 
 
 def _augmented(grids: Tensor, random: np.random.Generator) -> Tensor:
-    """The images cannot be augmented, so their grids (N, H, W, C) are."""
+    """Shifts grids (N, H, W, C), and blanks a patch and some channels of each.
+
+    They are not mirrored: a mirrored image would excite other channels, and pretending otherwise costs accuracy.
+    """
     count, height, width, channels = grids.shape
-    if FLIP and random.random() < 0.5:
-        grids = grids.flip(2)
-    if RECIPE.shift:
-        grids = grids.roll(random.integers(-1, 2, 2).tolist(), (1, 2))
-    if DROPOUT:
-        keep = torch.from_numpy(random.random((count, 1, 1, channels)) >= DROPOUT).to(grids)
-        grids *= keep / (1 - DROPOUT)
-    if CUT:
-        r = np.abs(np.arange(height)[None] - random.integers(height, size=(count, 1))) < CUT * height / 2
-        c = np.abs(np.arange(width)[None] - random.integers(width, size=(count, 1))) < CUT * width / 2
-        grids *= torch.from_numpy(~(r[:, :, None] & c[:, None])[..., None]).to(grids)
-    return grids
-
-
-FLIP, CUT = True, 0
+    rows, columns = (
+        abs(np.arange(side) - random.integers(side, size=(count, 1))) < PATCH * side / 2 for side in (height, width)
+    )
+    outside = ~(rows[:, :, None, None] & columns[:, None, :, None])
+    kept = (random.random((count, 1, 1, channels)) >= DROPOUT) / (1 - DROPOUT)
+    grids = grids.roll(random.integers(-RECIPE.shift, RECIPE.shift + 1, 2).tolist(), (1, 2))
+    return grids.mul_(torch.from_numpy(outside).to(grids)).mul_(torch.from_numpy(kept).to(grids))
 
 
 def _absorb_standardisation(head: ConvHead, mean: Tensor, scale: Tensor) -> None:
