@@ -1,0 +1,118 @@
+import csv
+import io
+import os
+import re
+import shutil
+import subprocess
+from pathlib import Path
+
+import nbformat
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from nbclient import NotebookClient
+from samples import synthetic_logits
+from test_figures import AWKWARD
+from test_regression import Regressor
+
+import layerlens as ll
+from layerlens.demo import extract_digits
+from layerlens.extract import extract
+from layerlens.figures.paper_tables import PRINTED
+from layerlens.figures.sheets import SHEETS
+from layerlens.figures.typeset import Miss, Printed, comma_separated, latex, markdown
+from layerlens.tables.saving import save_policy
+from layerlens.training import train
+
+ROOT = Path(__file__).parents[1]
+MAP = [[cell.strip() for cell in line.split("|")[1:-1]] for line in (ROOT / "docs/papers.md").read_text().splitlines()]
+MAP = [row for row in MAP if len(row) == 5 and row[0] in ("PCEE", "Timeline", "Anytime", "layerlens")]
+
+
+def test_the_map_has_every_numbered_item_and_every_file():
+    def numbers(source, kind):
+        items = (row[1] for row in MAP if row[0] == source and row[1].startswith(kind))
+        return {int(number) for item in items for number in re.findall(r"\d+", item)}
+
+    assert (numbers("PCEE", "Figure"), numbers("PCEE", "Table")) == (set(range(1, 16)), set(range(1, 9)))
+    assert (numbers("Timeline", "Figure"), numbers("Timeline", "Table")) == (set(range(4, 9)), set(range(2, 24)))
+    files = {name for row in MAP for name in re.findall("`(.*?)`", row[2])}
+    assert files == {f"{name}.pdf" for name in SHEETS} | {f"table_{name}.tex" for name in PRINTED}
+    assert all((ROOT / "extract" / name).exists() for row in MAP for name in re.findall("`(.*?)`", row[4]))
+
+
+def test_everything_on_the_map_is_produced(images, tmp_path):
+    traces = []
+    for name in ("vit-small", "vit-large"):
+        train(name, images, tmp_path / f"{name}.safetensors", epochs=1, precision="float32")
+        traces.append(extract(tmp_path / f"{name}.safetensors", images, tmp_path / name, corrupt="blur:1"))
+    save_policy(ll.plan(traces[0], budget=0.8), traces[0])
+    ll.runtime.bench(ll.runtime.load(traces[0].path, "stability"), images, limit=4)
+    x = torch.randn(200, 1)
+    regression = extract(Regressor(), [(x, x[:, 0].sin())], tmp_path / "regression", regression=True)
+    for trace in (*traces, regression):
+        ll.tables.analyze(trace)
+    ll.tables.compare(traces)
+    ll.figures.regenerate([trace.path for trace in (*traces, regression)], tmp_path / "out", formats=["pdf"])
+    produced = {file.name for file in (tmp_path / "out").glob("*/*") if file.stat().st_size > 100}
+    assert {name for row in MAP for name in re.findall("`(.*?)`", row[2])} <= produced
+    gating = pd.read_csv(tmp_path / "out/vit-small/table_gating.csv").set_index("Policy")["Latency (ms)"]
+    assert set(gating.dropna().index) == {"full model", "stability"}
+
+
+@pytest.fixture(scope="module")
+def awkward(tmp_path_factory):
+    run, names = tmp_path_factory.mktemp("run"), [*AWKWARD[:4], "</script><script>alert(1)</script>"]
+    ll.Trace.from_logits(*synthetic_logits(classes=5), layers=names, classes=names).save(run)
+    ll.tables.analyze(run)
+    return run, ll.figures.regenerate(run, formats=["png", "svg"])[0]
+
+
+def test_the_report_is_self_contained_and_names_stay_text(awkward):
+    run, drawn = awkward
+    page = (drawn.folder / "report.html").read_text()
+    assert (len(drawn.figures) >= 15, len(drawn.tables) >= 8, page.count("<img")) == (True, True, len(drawn.figures))
+    assert (page.count("<script>"), "_a<b>" in page, "_a&lt;b&gt;" in page) == (1, False, True)
+    assert not re.search(r'(src|href)="(?!data:)', page)
+    assert str(run.parent) not in page
+    assert "&lt;/script&gt;" in ll.load(run)._repr_html_() + ll.plan(ll.load(run), max_drop=0)._repr_html_()
+
+
+def test_the_same_tables_give_the_same_files_and_other_files_are_safe(awkward, tmp_path):
+    run, drawn = awkward
+    (tmp_path / "accuracy.png").write_text("mine")
+    with pytest.raises(ll.LayerlensError, match="not written by layerlens"):
+        ll.figures.regenerate(run, tmp_path, formats=["png", "svg"])
+    (tmp_path / "accuracy.png").unlink()
+    ll.figures.regenerate(run, tmp_path, formats=["png", "svg"])
+    assert all(file.read_bytes() == (tmp_path / file.name).read_bytes() for file in drawn.folder.iterdir())
+
+
+def test_each_format_escapes_and_marks_misses():
+    table = Printed(["a_b", "x"], [["=SUM(1)|<i>", Miss("-1.50 ± 0.10")], ["[5]%", "+2"]])
+    assert r"a\_b & x" in latex(table)
+    assert r"\textcolor{red}{-1.50 $\pm$ 0.10}" in latex(table)
+    assert r"| =SUM(1)\|\<i\> | -1.50 ± 0.10 (miss) |" in markdown(table)
+    assert list(csv.reader(io.StringIO(comma_separated(table))))[1:] == [
+        ["'=SUM(1)|<i>", "-1.50 ± 0.10 (miss)"],
+        ["[5]%", "+2"],
+    ]
+
+
+@pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")
+def test_the_latex_compiles(awkward, tmp_path):
+    tables = "\n\n".join(file.read_text() for file in awkward[1].folder.glob("*.tex"))
+    (tmp_path / "all.tex").write_text(
+        rf"\documentclass{{article}}\usepackage{{booktabs,xcolor}}\begin{{document}}{tables}\end{{document}}"
+    )
+    assert subprocess.run(["pdflatex", "-halt-on-error", "all.tex"], cwd=tmp_path, capture_output=True).returncode == 0
+
+
+def test_the_notebooks_run_on_the_demo(tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERLENS_RUN", os.fspath(extract_digits(tmp_path).path))
+    notebooks = [nbformat.read(file, 4) for file in sorted(ROOT.glob("analysis/*.ipynb"))]
+    assert len(notebooks) == 3
+    for notebook in notebooks:
+        cells = NotebookClient(notebook, timeout=120).execute().cells
+        assert np.any(["image/png" in output.get("data", {}) for cell in cells for output in cell.get("outputs", [])])
