@@ -21,6 +21,7 @@ from layerlens.extract.feeds import FileFeed
 from layerlens.extract.store import FeatureStore
 from layerlens.networks.devices import choose_batch_size, choose_device
 from layerlens.networks.loading import load_model
+from layerlens.networks.ranks import Ranks
 from layerlens.networks.tapped import TappedModel
 
 
@@ -42,10 +43,10 @@ def ours(name, data, count):
     batch = feed.example(batch_size)
     extractor(batch)
     with tempfile.TemporaryDirectory() as folder:
-        store, started = FeatureStore(Path(folder), extractor), perf_counter()
-        keys = feed.fill(source, "layerlens", store, batch_size)
+        store, started = FeatureStore(Path(folder), extractor, Ranks()), perf_counter()
+        feed.fill(source, "layerlens", store, batch_size)
         rate = count / (perf_counter() - started)
-        features = [store.read(tap, keys).numpy() for tap in range(len(tapped.taps))]
+        features = [store.read(tap, source.fingerprints).numpy() for tap in range(len(tapped.taps))]
     started = perf_counter()
     for _ in range(count // batch_size):
         extractor.backbone.run(batch, lambda *_: None)
@@ -86,9 +87,7 @@ def main(name, data, count="256"):
         rate, features, taps, bare = pool.submit(ours, name, data, int(count)).result()
         peer, expected = pool.submit(plain, name, data, int(count), taps).result()
     error = max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(features, expected, strict=True))
-    print(
-        f"layerlens {rate:.1f} images/s, plain timm loop {peer:.1f}: {rate / peer:.2f}x. Our bare forward pass {bare:.1f}."
-    )
+    print(f"layerlens {rate:.1f} images/s, plain timm loop {peer:.1f}: {rate / peer:.2f}x. Bare pass {bare:.1f}.")
     print(f"Largest relative difference between the features: {error:.1e}")
 
 

@@ -13,6 +13,7 @@ from torch.nn.functional import cross_entropy
 
 from layerlens.networks.architectures import build_network
 from layerlens.networks.devices import choose_device
+from layerlens.networks.ranks import Ranks
 from layerlens.training.recipes import choose_recipe
 from layerlens.training.stepper import Stepper
 
@@ -32,7 +33,7 @@ def rate(step, batch_size, device):
 
 def ours(architecture):
     recipe, device = choose_recipe("short", architecture, 32), choose_device()
-    stepper = Stepper(build_network(architecture, 10), recipe, device, "auto")
+    stepper = Stepper(build_network(architecture, 10), recipe, device, "auto", Ranks())
     return rate(
         lambda x, y: stepper.step(x.contiguous(memory_format=torch.channels_last), y, 0.5)[0], recipe.batch_size, device
     )

@@ -1,5 +1,6 @@
 """Progress bars, on stderr."""
 
+import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from time import monotonic
@@ -14,13 +15,18 @@ LOG_EVERY_SECONDS = 30
 class _Rate(TextColumn):
     def render(self, task: Task) -> Text:
         speed = task.finished_speed or task.speed
-        return Text(f"{speed:,.1f} {self.text_format}/s" if speed else "")
+        return Text(f"{speed:,.{1 if speed >= 1 else 3}f} {self.text_format}/s" if speed else "")
+
+
+def _console() -> Console:
+    """Under torchrun, only the first process speaks."""
+    return Console(stderr=True, quiet=os.environ.get("RANK", "0") != "0")
 
 
 @contextmanager
 def progress(description: str, total: int | None, unit: str) -> Iterator[Callable[[int], None]]:
     """Show a bar with the rate and the time left. Yields the function that advances it."""
-    console = Console(stderr=True)
+    console = _console()
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(bar_width=20),
@@ -48,4 +54,4 @@ def progress(description: str, total: int | None, unit: str) -> Iterator[Callabl
 
 
 def note(message: str) -> None:
-    Console(stderr=True).print(message, markup=False, highlight=False, soft_wrap=True)
+    _console().print(message, markup=False, highlight=False, soft_wrap=True)

@@ -96,12 +96,7 @@ class PredictionIntervals:
     def frame(self, sample_ids: Iterable[Any] | None = None) -> pd.DataFrame:
         """One row per sample and layer. An empty interval has NaN ends. By default, all of `test`."""
         rows, bounds = _rows_of(self.trace, sample_ids), self.bounds
-        columns = {
-            "mean": self.trace.mean,
-            "lower": bounds.lower,
-            "upper": bounds.upper,
-            "empty": bounds.empty,
-        }
+        columns = {"mean": self.trace.mean, "lower": bounds.lower, "upper": bounds.upper, "empty": bounds.empty}
         return _sample_layers(self.trace, rows).assign(
             target=np.repeat(self.trace.targets[rows], len(self.trace.layers)),
             **{name: values[:, rows].T.ravel() for name, values in columns.items()},
@@ -109,12 +104,7 @@ class PredictionIntervals:
 
 
 def prediction_sets(
-    trace: Trace | RegressionTrace,
-    method: str = "nested",
-    *,
-    alpha: float = 0.05,
-    sequences: int = 1,
-    seed: int = 0,
+    trace: Trace | RegressionTrace, method: str = "nested", *, alpha: float = 0.05, sequences: int = 1, seed: int = 0
 ) -> PredictionSets | PredictionIntervals:
     """Sets of classes, or intervals for a regression trace, that should hold the truth 1 - alpha of the time.
 

@@ -83,13 +83,7 @@ def test_hub_addresses_go_through_the_hub_client(tmp_path, monkeypatch):
 
 def test_feature_tables_leave_out_ids_text_and_the_answer(tmp_path):
     frame = pd.DataFrame(
-        {
-            "ID": [5, 6, 7],
-            "a": [1, 2, 3],
-            "note": "x",
-            "v": [[1.0, 2], [3.0, 4], [5.0, 6]],
-            "Class": ["b", None, "a"],
-        }
+        {"ID": [5, 6, 7], "a": [1, 2, 3], "note": "x", "v": [[1.0, 2], [3.0, 4], [5.0, 6]], "Class": ["b", None, "a"]}
     )
     frame.set_axis([9, 4, 7]).to_parquet(tmp_path / "t.parquet")
     source, _ = open_data(tmp_path / "t.parquet")
@@ -102,11 +96,7 @@ def test_feature_tables_leave_out_ids_text_and_the_answer(tmp_path):
 def test_splits_are_seeded_disjoint_and_refuse_a_leak(images, tmp_path):
     source, _ = open_data(images / "train")
     parts = split(source, None, seed=0)
-    assert (len(parts.train), len(parts.held_out), len({*parts.train.ids, *parts.held_out.ids})) == (
-        63,
-        27,
-        90,
-    )
+    assert (len(parts.train), len(parts.held_out), len({*parts.train.ids, *parts.held_out.ids})) == (63, 27, 90)
     assert (
         limited(source, 10, 0).ids.tolist()
         == limited(source, 10, 0).ids.tolist()

@@ -44,7 +44,4 @@ def test_summaries_of_a_case_small_enough_to_read():
         0.25,
     ]
     assert summary["sd"] == pytest.approx(1.5**0.5)
-    assert ll.tables.decision_classes(trace, k=2)[["samples", "decision_layer"]].to_numpy().tolist() == [
-        [1, 1],
-        [3, 1],
-    ]
+    assert ll.tables.decision_classes(trace, k=2)[["samples", "decision_layer"]].to_numpy().tolist() == [[1, 1], [3, 1]]

@@ -131,21 +131,13 @@ def loaders(count=50, first_label=0):
 
 @pytest.mark.parametrize(
     ("finish", "raw", "laplace"),
-    [
-        (lambda z: z, True, True),
-        (lambda z: z.mul_(2), True, False),
-        (lambda z: z.log_softmax(1), False, False),
-    ],
+    [(lambda z: z, True, True), (lambda z: z.mul_(2), True, False), (lambda z: z.log_softmax(1), False, False)],
 )
 def test_a_models_own_exits_are_its_logits(tmp_path, finish, raw, laplace):
     model, (train, test) = Exits(finish), loaders()
     trace = extract(model, train, tmp_path, test=test)
     np.testing.assert_allclose(trace.logits(), torch.stack(model(test.dataset.tensors[0])).detach(), atol=1e-5)
-    assert (trace.labels.tolist(), trace.raw, bool(trace.posterior)) == (
-        test.dataset.tensors[1].tolist(),
-        raw,
-        laplace,
-    )
+    assert (trace.labels.tolist(), trace.raw, bool(trace.posterior)) == (test.dataset.tensors[1].tolist(), raw, laplace)
 
 
 @pytest.mark.parametrize(

@@ -46,10 +46,7 @@ def with_running_statistics(model):
 def test_stages_give_what_hooks_on_the_plain_model_give(name):
     torch.manual_seed(0)
     options, pool = TINY[name]
-    model, images = (
-        with_running_statistics(timm.create_model(name, **options)).eval(),
-        torch.randn(5, 3, 64, 64),
-    )
+    model, images = (with_running_statistics(timm.create_model(name, **options)).eval(), torch.randn(5, 3, 64, 64))
     extractor, ours = features(model, images)
     assert extractor.backbone.channels_last, extractor.backbone.why_whole
     assert not any(
@@ -79,12 +76,7 @@ def test_stages_give_what_hooks_on_the_plain_model_give(name):
 )
 def test_resnet_anchors(name, taps, blocks):
     listed = list_layers(name, taps=taps, shape=(3, 32, 32))
-    assert listed["name"].tolist() == [
-        "conv1",
-        "maxpool",
-        *(f"layer{block}" for block in blocks.split()),
-        "pool",
-    ]
+    assert listed["name"].tolist() == ["conv1", "maxpool", *(f"layer{block}" for block in blocks.split()), "pool"]
 
 
 def test_fused_attention_is_counted():
@@ -122,8 +114,7 @@ class Quirky(nn.Module):
 
 
 @pytest.mark.parametrize(
-    ("tap", "message"),
-    [("twice", "'twice' is called 2 times"), ("never", "'never' is called never"), ("lats", "last")],
+    ("tap", "message"), [("twice", "'twice' is called 2 times"), ("never", "'never' is called never"), ("lats", "last")]
 )
 def test_a_tap_must_run_exactly_once(tap, message):
     with pytest.raises(LayerlensError, match=message):
@@ -135,11 +126,7 @@ def test_train_mode_tuple_outputs_and_sequence_first_tensors():
     before = copy.deepcopy(model.state_dict())
     extractor, (pooled, _) = features(model, images, ["recurrent"])
     assert extractor.backbone.stages
-    assert (model.training, model.last.weight.requires_grad, model.recurrent._forward_hooks) == (
-        True,
-        True,
-        {},
-    )
+    assert (model.training, model.last.weight.requires_grad, model.recurrent._forward_hooks) == (True, True, {})
     torch.testing.assert_close(model.state_dict(), before)
     model.recurrent.register_forward_hook(
         lambda _, __, output: torch.testing.assert_close(pooled, output[0].mean(dim=0))
@@ -208,8 +195,7 @@ def test_our_networks_can_stop_after_any_stage(name, exits):
 def test_local_weights(tmp_path):
     weights = timm.create_model("test_resnet", num_classes=7).state_dict()
     torch.save(
-        {"epoch": 3, "state_dict": {f"module.{name}": value for name, value in weights.items()}},
-        tmp_path / "ddp.pt",
+        {"epoch": 3, "state_dict": {f"module.{name}": value for name, value in weights.items()}}, tmp_path / "ddp.pt"
     )
     model = load_model("test_resnet", tmp_path / "ddp.pt")
     torch.testing.assert_close(model.module.state_dict(), weights)

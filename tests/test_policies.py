@@ -32,14 +32,8 @@ def literal_rules(trace, threshold):
         "confidence": (lambda e, i: confidence[e, i] >= threshold, prediction),
         "confidence-scaled": (lambda e, i: scaled[e, i] >= threshold, prediction),
         "entropy": (lambda e, i: 1 + (p[e, i] * np.log(p[e, i])).sum() / np.log(7) >= threshold, prediction),
-        "pcee": (
-            lambda e, i: plain[e].get(literal.bin_of(confidence[e, i], 50), -1) >= threshold,
-            prediction,
-        ),
-        "pcee-ws": (
-            lambda e, i: smooth[e].get(literal.bin_of(confidence[e, i], 50), -1) >= threshold,
-            prediction,
-        ),
+        "pcee": (lambda e, i: plain[e].get(literal.bin_of(confidence[e, i], 50), -1) >= threshold, prediction),
+        "pcee-ws": (lambda e, i: smooth[e].get(literal.bin_of(confidence[e, i], 50), -1) >= threshold, prediction),
         "ensemble": (lambda e, i: mixed[e, i].max() >= threshold, mixed.argmax(axis=2)),
         "stability": (stable, prediction),
         "hybrid": (lambda e, i: stable(e, i) and confidence[e, i] >= threshold, prediction),
@@ -49,11 +43,7 @@ def literal_rules(trace, threshold):
 
 @pytest.mark.parametrize("threshold", [0.0, 0.5, 0.73, 1.0])
 def test_tables_follow_the_rules_sample_by_sample(trace, threshold):
-    table, shares, labels = (
-        ll.tables.policies(trace),
-        ll.tables.exits(trace),
-        trace.labels[trace.rows("test")],
-    )
+    table, shares, labels = (ll.tables.policies(trace), ll.tables.exits(trace), trace.labels[trace.rows("test")])
     for name, (leaves, prediction) in literal_rules(trace, threshold).items():
         exits = literal.exits(leaves, 5, len(labels))
         chosen = f"policy == '{name}' and (threshold == {threshold} or threshold.isna())"

@@ -46,8 +46,4 @@ def test_nested_sets_are_much_smaller_than_avcs(real_data):
 
 def test_parquet_as_hugging_face_writes_it(real_data):
     train, test = open_data(real_data / "cifar10")
-    assert (len(train), np.bincount(test.labels).tolist(), test.classes[0]) == (
-        10_000,
-        [1000] * 10,
-        "airplane",
-    )
+    assert (len(train), np.bincount(test.labels).tolist(), test.classes[0]) == (10_000, [1000] * 10, "airplane")

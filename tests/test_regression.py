@@ -92,9 +92,6 @@ def test_from_a_model_with_numeric_targets_to_intervals(tmp_path, from_files):
     assert coverage["avcs"] > 0.92
     assert "policies" in analysis.left_out
     assert {"target", "mean", "variance"} < set(pd.read_parquet(tmp_path / "run" / "predictions"))
-    assert set(ll.figures.regenerate(tmp_path / "run")[0].figures) == {
-        "sets",
-        "regression_bands",
-    }
+    assert set(ll.figures.regenerate(tmp_path / "run")[0].figures) == {"sets", "regression_bands"}
     with pytest.raises(ll.NotApplicable, match="for classifiers"):
         ll.tables.policies(ll.load(tmp_path / "run"))

@@ -22,11 +22,7 @@ def test_keyed_draws_have_their_distributions(shape):
 
 
 def test_avcs_keeps_each_class_as_often_as_explicit_dirichlet_draws():
-    logits, taus, count = (
-        np.array([[1.2, 1.0, 6, 0.5, 3], [1.6, 5, 2, 4, 1.4], [1, 1, 9, 2, 2]]),
-        [1, 1.5, 1],
-        20_000,
-    )
+    logits, taus, count = (np.array([[1.2, 1.0, 6, 0.5, 3], [1.6, 5, 2, 4, 1.4], [1, 1, 9, 2, 2]]), [1, 1.5, 1], 20_000)
     ratio, kept, random = np.ones((count, 5)), [np.ones((count, 5), bool)], np.random.default_rng(0)
     for row, tau in zip(logits, taus, strict=True):
         inside = row >= tau

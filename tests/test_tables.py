@@ -74,12 +74,7 @@ def test_seeds_are_grouped_and_other_runs_are_not(small_and_large, trace, tmp_pa
     small, large = small_and_large
     others = [trace.save(tmp_path / name) for name in ("resnet50", "resnet101")]
     groups = group_seeds([*small, *large, *others])
-    assert {name: len(runs) for name, runs in groups.items()} == {
-        "small": 2,
-        "large": 3,
-        "resnet50": 1,
-        "resnet101": 1,
-    }
+    assert {name: len(runs) for name, runs in groups.items()} == {"small": 2, "large": 3, "resnet50": 1, "resnet101": 1}
     each = np.array([ll.tables.layers(run)["accuracy"] for run in large])
     rows = ll.tables.compare_layers(large)
     np.testing.assert_allclose(rows[["accuracy", "accuracy_sd"]].T, [each.mean(axis=0), each.std(axis=0, ddof=1)])

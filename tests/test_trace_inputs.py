@@ -94,11 +94,7 @@ def test_mistakes_are_refused_with_their_cause(arrays, change, message):
 def test_a_masked_class_changes_nothing(arrays):
     masked = np.concatenate([arrays[0], np.full((5, 600, 1), -np.inf, np.float32)], axis=2)
     traces = [ll.Trace.from_logits(logits, arrays[1]) for logits in (arrays[0], masked)]
-    for table, column in (
-        (ll.tables.layers, "nll_scaled"),
-        (ll.tables.anytime, "entropy"),
-        (ll.tables.sets, "size"),
-    ):
+    for table, column in ((ll.tables.layers, "nll_scaled"), (ll.tables.anytime, "entropy"), (ll.tables.sets, "size")):
         np.testing.assert_allclose(table(traces[1])[column], table(traces[0])[column], rtol=0.02)
 
 
@@ -120,10 +116,6 @@ def test_files_never_run_code(tmp_path):
     (tmp_path / "a.pkl").write_bytes(pickle.dumps(Trap()))
     np.savez(tmp_path / "b.npz", logits=np.array([Trap()]), labels=[0])
     np.savez(tmp_path / "c.npz", logits=np.ones((2, 3, 4)), targets=[0, 1, 2])
-    for name, message in (
-        ("a.pkl", "numpy.savez"),
-        ("b.npz", "Python objects"),
-        ("c.npz", "no array named `labels`"),
-    ):
+    for name, message in (("a.pkl", "numpy.savez"), ("b.npz", "Python objects"), ("c.npz", "no array named `labels`")):
         with pytest.raises(ll.LayerlensError, match=message):
             read_npz(tmp_path / name)

@@ -86,11 +86,7 @@ def test_the_published_recipe_keeps_a_tenth_for_calibration(images, tmp_path):
     assert [recipe.rate_at(epoch / 300) for epoch in (149, 150, 225)] == pytest.approx([0.01, 0.001, 0.0001])
     train("msdnet-small", images, tmp_path / "net", recipe="paper", epochs=1, precision="bfloat16")
     trace = extract(tmp_path / "net", images, tmp_path / "run")
-    assert (len(trace.rows("cal")), len(trace.rows("test")), trace.provenance["train_samples"]) == (
-        39,
-        30,
-        81,
-    )
+    assert (len(trace.rows("cal")), len(trace.rows("test")), trace.provenance["train_samples"]) == (39, 30, 81)
 
 
 def test_large_images_train_the_imagenet_variant(tmp_path):
@@ -112,10 +108,7 @@ def test_augmented_images_are_shifts_and_mirrors(images):
 
 def test_the_fast_kernels_give_torchs_own_gradients_and_statistics():
     torch.manual_seed(0)
-    plain, images = (
-        build_network("msdnet-small", 5).to(memory_format=torch.channels_last),
-        torch.randn(6, 3, 32, 32),
-    )
+    plain, images = (build_network("msdnet-small", 5).to(memory_format=torch.channels_last), torch.randn(6, 3, 32, 32))
     use_fast_kernels(fast := copy.deepcopy(plain))
     for network in (plain, fast):
         torch.stack(network.double()(images.double())).square().mean().backward()

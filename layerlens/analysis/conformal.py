@@ -76,11 +76,7 @@ def _raps_scores(logits: np.ndarray, keys: np.ndarray, layer: int) -> tuple[np.n
     probabilities = np.exp(log_softmax(logits))
     ordered = np.sort(probabilities, axis=1)[:, ::-1]
     penalty = RAPS_PENALTY * np.maximum(np.arange(1, logits.shape[1] + 1, dtype=np.float32) - RAPS_FREE_RANKS, 0)
-    return (
-        probabilities,
-        ordered,
-        ordered.cumsum(axis=1) - uniform(mix(keys, layer))[:, None] * ordered + penalty,
-    )
+    return (probabilities, ordered, ordered.cumsum(axis=1) - uniform(mix(keys, layer))[:, None] * ordered + penalty)
 
 
 def fit_raps(cal: CalibrationPasses, alpha: float) -> SetRule:

@@ -55,12 +55,7 @@ def likelihood_ratio_set(
 
 
 def avcs_intervals(
-    mean: np.ndarray,
-    variance: np.ndarray,
-    noise: np.ndarray,
-    keys: np.ndarray,
-    alpha: float,
-    sequences: int = 1,
+    mean: np.ndarray, variance: np.ndarray, noise: np.ndarray, keys: np.ndarray, alpha: float, sequences: int = 1
 ) -> Intervals:
     """The intersection of independent confidence sequences, and of the exits so far."""
     lower, upper = np.full(mean.shape, -np.inf), np.full(mean.shape, np.inf)

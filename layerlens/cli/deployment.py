@@ -6,7 +6,7 @@ from typing import Annotated
 
 from typer import Option
 
-from layerlens.cli.options import BatchSize, Data, Device, Label, Limit, Overwrite, Run, Seed
+from layerlens.cli.options import BatchSize, Data, Device, Label, Limit, Overwrite, Run, Seed, SkipUnreadable
 
 Policy = Annotated[str | None, Option(help="A policy file, or a name such as pcee. By default RUN/policy.json.")]
 Threshold = Annotated[float | None, Option(help="For a named policy.")]
@@ -47,6 +47,7 @@ def predict(
     weights: OtherWeights = None,
     label: Label = None,
     device: Device = None,
+    skip_unreadable: SkipUnreadable = False,
     batch_size: BatchSize = None,
     overwrite: Overwrite = False,
 ) -> None:
@@ -65,7 +66,9 @@ def predict(
         device=device,
         batch_size=batch_size,
     )
-    write_result(frame := runtime.predict(loaded, data, label=label), output, overwrite)
+    write_result(
+        frame := runtime.predict(loaded, data, label=label, skip_unreadable=skip_unreadable), output, overwrite
+    )
     shares = frame.sort_values("layer")["name"].value_counts(normalize=True, sort=False)
     left = ", ".join(f"{share:.0%} at {name}" for name, share in shares.items())
     print(f"Wrote {len(frame):,} predictions to {output}. Exits: {left}.")

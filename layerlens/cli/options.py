@@ -9,8 +9,7 @@ Number = TypeVar("Number", int, float)
 
 Model = Annotated[str, Argument(help="A timm name, a checkpoint from `train`, or file.py:function.")]
 Data = Annotated[
-    str,
-    Argument(help="A folder per class, Parquet, a folder with train and test in either form, or hf://datasets/..."),
+    str, Argument(help="A folder per class, Parquet, a folder with train and test in either form, or hf://datasets/...")
 ]
 Run = Annotated[Path, Argument(help="A run folder.")]
 Runs = Annotated[list[Path], Argument(metavar="RUN...", help="One or more run folders.")]
@@ -25,6 +24,7 @@ Device = Annotated[str | None, Option(help="cuda, cuda:N, mps or cpu. By default
 BatchSize = Annotated[int | None, Option(metavar="N", help="By default, one that suits the job.")]
 Seed = Annotated[int, Option(min=0, help="Seeds every random choice.")]
 Overwrite = Annotated[bool, Option("--overwrite", help="Replace what was made with other settings.")]
+SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be decoded.")]
 Alpha = Annotated[float, Option(help="Sets should miss the truth this often.")]
 Sequences = Annotated[int, Option(help="How many independent AVCS sequences a regression interval intersects.")]
 On = Annotated[

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from itertools import islice
+from typing import Any
 
 import numpy as np
 import torch
@@ -12,17 +13,14 @@ from layerlens.data.corruptions import Corruption
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.source import Record, Source
 from layerlens.errors import LayerlensError
+from layerlens.progress import note
 
 # Decoding a few batches at once keeps the decoders from interrupting the model's threads at every step.
 DECODE_TOGETHER = 32
 
 
 def read_batches(
-    source: Source,
-    preprocessing: Preprocessing,
-    batch_size: int,
-    corruption: Corruption | None = None,
-    seed: int = 0,
+    source: Source, preprocessing: Preprocessing, batch_size: int, corruption: Corruption | None = None, seed: int = 0
 ) -> Iterator[torch.Tensor]:
     """Pixels (N, H, W, C) in 0..255, or features (N, F), on the CPU and in the source's order."""
     keys = sample_keys(source.ids, seed, corruption.name).tolist() if corruption else []
@@ -50,3 +48,26 @@ def read_batches(
 def as_input(batch: torch.Tensor, source: Source, preprocessing: Preprocessing) -> torch.Tensor:
     """What the model takes. Call it on the device: pixels are a quarter of the size to copy."""
     return preprocessing.normalise(batch) if source.kind == "images" else batch
+
+
+def without_unreadable(*sources: Source | None) -> tuple[list[Any], list[str]]:
+    """The sources less the images that cannot be decoded, and those images' ids. It costs a pass of decoding."""
+
+    def readable(sample: tuple[Record, str]) -> bool:
+        try:
+            return isinstance(sample[0], np.ndarray) or bool(decode(*sample))
+        except LayerlensError:
+            return False
+
+    kept: list[Source | None] = list(sources)
+    skipped: list[str] = []
+    for position, source in enumerate(sources):
+        if source:
+            good = np.fromiter(thread_map(readable, zip(source.records(), source.ids, strict=True)), bool)
+            if not good.any():
+                raise LayerlensError(f"None of the images in {source.name} can be read.")
+            kept[position] = source.subset(good)
+            skipped += source.ids[~good].tolist()
+    if skipped:
+        note(f"Skipped {len(skipped):,} unreadable images, such as {skipped[0]}.")
+    return kept, skipped

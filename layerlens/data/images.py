@@ -26,7 +26,9 @@ def decode(record: Record, sample_id: str) -> Image.Image:
     except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
         cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error).rstrip(".")
         where = record if isinstance(record, Path) else sample_id
-        raise LayerlensError(f"Cannot read the image {where}: {cause}. Replace or remove it.") from error
+        raise LayerlensError(
+            f"Cannot read the image {where}: {cause}. Replace or remove it, or pass --skip-unreadable."
+        ) from error
 
 
 def upright_rgb(image: Image.Image) -> Image.Image:

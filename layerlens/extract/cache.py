@@ -25,9 +25,9 @@ class FeatureCache:
         self.folder, self.names, self.widths, self.dtype = folder, names, widths, dtype
         columns = [(f"column{index}", dtype, (width,)) for index, width in enumerate(widths)]
         self.record = np.dtype([("fingerprint", np.int64), *columns])
-        self._index()
+        self.index()
 
-    def _index(self) -> None:
+    def index(self) -> None:
         self._shards = sorted(self.folder.glob("shard-*.npy"))
         found = [self._open(shard)["fingerprint"].copy() for shard in self._shards]
         self._starts = np.cumsum([0, *map(len, found)])
@@ -57,7 +57,6 @@ class FeatureCache:
             yield writer
         finally:
             writer.flush()
-            self._index()
 
 
 class ShardWriter:
@@ -98,8 +97,5 @@ class ShardWriter:
                 "Check that sample and the weights; in float16, try --precision bfloat16."
             )
         records = np.rec.fromarrays([fingerprints, *np.split(rows, ends[:-1], axis=1)], dtype=self.cache.record)
-        with (
-            replacing(self.cache.folder / f"shard-{uuid.uuid4().hex}.npy") as temporary,
-            temporary.open("wb") as file,
-        ):
+        with replacing(self.cache.folder / f"shard-{uuid.uuid4().hex}.npy") as temporary, temporary.open("wb") as file:
             np.save(file, records)

@@ -66,16 +66,15 @@ class Extractor:
         exits = [partial(Exit(*parts), keep=keep) for parts in zip(self.tapped.layouts, heads, strict=True)]
         return time_stages(self.tapped, self.backbone, inputs, exits)
 
-    def filled(self, folder: Path) -> bool:
-        """Whether this model computes what the one that began `folder` did. Weights alone do not show that
+    def reproduces(self, path: Path) -> bool:
+        """Whether this model computes what the one that wrote `path` did. Weights alone do not show that
         its code is unchanged, so the first model leaves a few inputs and its answers to them."""
-        path, taps = folder / "check.safetensors", sum(self.widths[: len(self.tapped.taps)])
+        taps = sum(self.widths[: len(self.tapped.taps)])
         if not path.exists():
             inputs = {f"input{at}": x.cpu().contiguous() for at, x in enumerate(self.tapped.example)}
             with replacing(path) as temporary:
                 save_file(
-                    {"features": self(tuple(x.clone() for x in self.tapped.example))[POOLED].cpu(), **inputs},
-                    temporary,
+                    {"features": self(tuple(x.clone() for x in self.tapped.example))[POOLED].cpu(), **inputs}, temporary
                 )
             return True
         with reading(path):

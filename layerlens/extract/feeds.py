@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from layerlens.analysis.seeding import mix, sample_keys, seeded_order
+from layerlens.analysis.seeding import seeded_order
 from layerlens.data.batches import as_input, read_batches
 from layerlens.data.corruptions import Corruption
 from layerlens.data.images import Preprocessing, decode
@@ -50,21 +50,16 @@ class FileFeed:
         batch_size: int,
         corruption: Corruption | None = None,
         seed: int = 0,
-    ) -> np.ndarray:
-        """Cache the features of `source`, and return the fingerprints to read them by."""
-        keys = source.fingerprints
-        if corruption:
-            keys = mix(keys.view(np.uint64), sample_keys(source.ids, seed, corruption.name)).view(np.int64)
-        missing = ~store.has(keys)
-        if missing.any():
-            todo, todo_keys = source.subset(missing), keys[missing]
-            unit = "images" if source.kind == "images" else "samples"
-            with store.filling() as add, progress(title, len(todo), unit) as advance:
-                for number, batch in enumerate(read_batches(todo, self.preprocessing, batch_size, corruption, seed)):
-                    rows = slice(number * batch_size, (number + 1) * batch_size)
-                    add(self._inputs(batch), todo_keys[rows], todo.ids[rows])
-                    advance(len(batch))
-        return keys
+    ) -> None:
+        """Cache this rank's share of what `store` lacks of `source`."""
+        if not len(missing := np.flatnonzero(~store.has(source.fingerprints))):
+            return
+        todo = source.subset(missing[store.ranks.share(len(missing), batch_size)])
+        with store.filling() as add, progress(title, len(todo), source.kind.replace("features", "samples")) as advance:
+            for number, batch in enumerate(read_batches(todo, self.preprocessing, batch_size, corruption, seed)):
+                rows = slice(number * batch_size, (number + 1) * batch_size)
+                add(self._inputs(batch), todo.fingerprints[rows], todo.ids[rows])
+                advance(len(batch))
 
 
 class LoaderFeed:
@@ -73,11 +68,7 @@ class LoaderFeed:
     def __init__(self, data: Any, test: Any, classes: Sequence[str] | None, regression: bool, device: Any) -> None:
         self.loaders = [in_order(loader) for loader in (data, test) if loader is not None]
         names = getattr(getattr(data, "dataset", data), "classes", None) if classes is None else classes
-        self.classes, self.regression, self.device = (
-            None if names is None else list(names),
-            regression,
-            device,
-        )
+        self.classes, self.regression, self.device = (None if names is None else list(names), regression, device)
         if (first := next(iter(self.loaders[0]), None)) is None:
             raise LayerlensError("The data loader gives no batches.")
         self.first = as_batch(first)
@@ -106,9 +97,10 @@ class LoaderFeed:
     def _pass(self, name: str, loader: Iterable[Any], store: FeatureStore) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         seen = 0
         with store.filling() as add, progress(name.capitalize(), _length(loader), "batches") as advance:
-            for batch in map(as_batch, loader):
+            for number, batch in enumerate(map(as_batch, loader)):
                 keys = batch.fingerprints()
-                add(tuple(to_device(x, self.device).clone() for x in batch.inputs), keys, seen + np.arange(len(keys)))
+                if number % store.ranks.size == store.ranks.rank:
+                    add(tuple(to_device(x, self.device) for x in batch.inputs), keys, seen + np.arange(len(keys)))
                 seen += len(keys)
                 advance(1)
                 yield batch.answers.copy(), keys

@@ -9,13 +9,31 @@ from torch import nn
 from layerlens.analysis.seeding import seeded_order
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError, NotApplicable
+from layerlens.extract.labelling import exits_are_raw
 from layerlens.extract.store import FeatureStore
 from layerlens.networks.heads import LinearHead
+from layerlens.networks.tapped import TappedModel
 from layerlens.progress import progress
 from layerlens.training.features import Examples, ReadFeatures, fit_and_select
 from layerlens.training.laplace import MAX_CLASSES, LastLayer, fit_laplace
 from layerlens.training.probes import PROBES
 from layerlens.training.strong_probe import fit_strong
+
+OWN_EXITS, BAYESIAN = "own", "bayesian"
+
+
+def choose_probe(probe: str | None, tapped: TappedModel, regression: bool) -> str:
+    """A kind of probe, or `own` for a model's own exits, or `bayesian` for regression."""
+    if regression and tapped.has_exits and not all(tap.before for tap in tapped.taps):
+        raise LayerlensError("Not every exit ends in a torch.nn.Linear, so name the exits' features with --taps.")
+    if probe and regression:
+        raise LayerlensError("Regression always uses Bayesian linear heads. Drop --probe.")
+    if probe and tapped.has_exits:
+        raise LayerlensError("This model has exits of its own. Drop --probe, or name modules to probe with --taps.")
+    if tapped.has_exits and not regression:
+        exits_are_raw(tapped.outputs)  # Exits that are no logits are refused before the pass.
+        return OWN_EXITS
+    return BAYESIAN if regression else probe or "linear"
 
 
 def require_fittable(train: Source) -> None:

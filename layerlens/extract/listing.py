@@ -14,10 +14,7 @@ from layerlens.networks.tapped import TappedModel
 
 
 def list_layers(
-    model: str | Path | nn.Module,
-    *,
-    taps: str | Sequence[str] | None = None,
-    shape: Sequence[int] | None = None,
+    model: str | Path | nn.Module, *, taps: str | Sequence[str] | None = None, shape: Sequence[int] | None = None
 ) -> pd.DataFrame:
     """One row per tap. `shape` is one input sample's, for a model that does not state it.
 

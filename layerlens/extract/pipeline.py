@@ -1,12 +1,14 @@
 """`extract`: checks the arguments, prepares the model and the data, and starts the job."""
 
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from torch import nn
 
+from layerlens.data.batches import without_unreadable
 from layerlens.data.corruptions import parse_corruptions
 from layerlens.data.images import Preprocessing
 from layerlens.data.loaders import TokenMask
@@ -15,9 +17,11 @@ from layerlens.data.splits import limited
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.extract.extractor import Extractor
 from layerlens.extract.feeds import FileFeed, LoaderFeed
-from layerlens.extract.job import Job, choose_probe
+from layerlens.extract.fitting import choose_probe
+from layerlens.extract.job import Job
 from layerlens.networks.devices import choose_batch_size, choose_device, choose_dtype, describe
 from layerlens.networks.loading import load_model
+from layerlens.networks.ranks import joined
 from layerlens.networks.tapped import TappedModel
 from layerlens.progress import note
 from layerlens.store.runs import writing_run
@@ -39,6 +43,7 @@ def extract(
     label: str | None = None,
     target: str | None = None,
     corrupt: str | Sequence[str] = (),
+    skip_unreadable: bool = False,
     image_size: int | None = None,
     crop: float | None = None,
     mean: Sequence[float] | None = None,
@@ -77,9 +82,12 @@ def extract(
     loaded = load_model(model, weights)
     loaded = replace(loaded, preprocessing=adjusted(loaded.preprocessing, image_size, crop, mean, std))
     feed: FileFeed | LoaderFeed
+    skipped: dict[str, Any] = {}
     if sources:
         main, held_out = (source and limited(source, limit, seed) for source in sources)
-        assert main
+        if skip_unreadable:
+            (main, held_out), skipped["skipped"] = without_unreadable(main, held_out)
+        assert main is not None
         feed = FileFeed(main, held_out, loaded.preprocessing, chosen_device)
     else:
         feed = LoaderFeed(data, test, classes, regression, chosen_device)
@@ -90,12 +98,17 @@ def extract(
     extractor = Extractor(tapped, dtype, token_mask or feed.token_mask(loaded.module), grids)
     batch_size = choose_batch_size(batch_size, chosen_device, tapped.activation_bytes)
     batch_size = batch_size if sources else len(feed.example(batch_size)[0])
-    with writing_run(Path(output).expanduser(), "extract", overwrite) as writer:
+    about = {"data": Path(data).resolve().name if from_files else type(getattr(data, "dataset", data)).__name__}
+    run = Path(output).expanduser()
+    job = Job(loaded, feed, extractor, run, probe, precision, batch_size, seed, about | skipped)
+    with (
+        joined(chosen_device) as ranks,
+        writing_run(run, "extract", overwrite) if ranks.leads else nullcontext() as writer,
+    ):
         note(f"{loaded.name}: {len(tapped.taps)} layers, on {describe(chosen_device)}, in batches of {batch_size}.")
         if sources and sources[0].kind == "images" and loaded.preprocessing.std == Preprocessing.std and not std:
             note("Pixels are scaled to 0..1 and not normalised. If the model expects otherwise, give --mean and --std.")
-        name = Path(data).resolve().name if from_files else type(getattr(data, "dataset", data)).__name__
-        return Job(loaded, feed, extractor, writer, probe, precision, batch_size, seed, name).run(corruptions)
+        return job.finish(writer, ranks, corruptions)
 
 
 def adjusted(

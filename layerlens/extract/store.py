@@ -1,17 +1,20 @@
 """The caches that one extraction fills together: pooled features, and the grids that strong heads read."""
 
 import shutil
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from layerlens.errors import LayerlensError
 from layerlens.extract.cache import FeatureCache
 from layerlens.extract.extractor import GRIDS, POOLED, Extractor
 from layerlens.networks.entry import Inputs
+from layerlens.networks.ranks import Ranks
 from layerlens.progress import note
 from layerlens.store.files import digest
 
@@ -20,14 +23,17 @@ Add = Callable[[Inputs, np.ndarray, np.ndarray], None]
 
 
 class FeatureStore:
-    def __init__(self, folder: Path, extractor: Extractor) -> None:
-        self.folder, self.extractor = folder, extractor
+    def __init__(self, folder: Path, extractor: Extractor, ranks: Ranks) -> None:
+        self.folder, self.extractor, self.ranks = folder, extractor, ranks
+        self._largest_batch = sys.maxsize
+        folder.mkdir(parents=True, exist_ok=True)
         self.caches = {POOLED: FeatureCache(folder, extractor.names, extractor.widths, np.float32)}
         if grids := extractor.grids:
             names, widths = [extractor.names[tap] for tap in grids], [int(np.prod(grid)) for grid in grids.values()]
             self.caches[GRIDS] = FeatureCache(
                 folder / f"grids-{digest(list(grids.items()))}", names, widths, np.float16
             )
+        ranks.wait()  # No rank may add to the cache until all have seen the same shards.
 
     def has(self, fingerprints: np.ndarray) -> np.ndarray:
         return np.all([cache.has(fingerprints) for cache in self.caches.values()], axis=0)
@@ -65,7 +71,29 @@ class FeatureStore:
 
             def add(inputs: Inputs, fingerprints: np.ndarray, ids: np.ndarray) -> None:
                 if kinds := [kind for kind, cache in self.caches.items() if not cache.has(fingerprints).all()]:
-                    for kind, rows in self.extractor(inputs, kinds).items():
-                        writers[kind].add(rows, fingerprints, ids)
+                    for rows, features in self._within_memory(inputs, kinds):
+                        for kind in kinds:
+                            writers[kind].add(features[kind], fingerprints[rows], ids[rows])
 
             yield add
+        self.ranks.wait()
+        for cache in self.caches.values():
+            cache.index()
+        self.ranks.wait()
+
+    def _within_memory(self, inputs: Inputs, kinds: list[str]) -> Iterator[tuple[slice, dict[str, Tensor]]]:
+        """The features of a batch, in smaller parts from the first time that the device runs out of memory."""
+        start, count = 0, len(inputs[0])
+        while start < count:
+            rows = slice(start, min(count, start + self._largest_batch))
+            try:
+                # A copy, since a model may overwrite its input before it fails.
+                features = self.extractor(tuple(tensor[rows].clone() for tensor in inputs), kinds)
+            except torch.OutOfMemoryError as error:
+                if rows.stop - start == 1:
+                    raise LayerlensError("One sample does not fit the device's memory. Try --device cpu.") from error
+                self._largest_batch = (rows.stop - start) // 2
+                note(f"Out of memory. Going on in batches of {self._largest_batch}.")
+            else:
+                yield rows, features
+                start = rows.stop

@@ -4,17 +4,7 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from layerlens.errors import LayerlensError
-from layerlens.figures.style import (
-    BLACK,
-    GREY,
-    layer_axis,
-    look,
-    percent,
-    plot,
-    rows_of_layer,
-    rows_with,
-    short,
-)
+from layerlens.figures.style import BLACK, GREY, layer_axis, look, percent, plot, rows_of_layer, rows_with, short
 
 LABELS = {
     "ece": "Expected calibration error",
@@ -92,15 +82,7 @@ def bands(intervals: pd.DataFrame, ax: Axes, layer: int | str = -1, method: str 
     )
     ax.plot(rows[along], rows["target"], ".", color=BLACK, ms=2, label="target")
     empty = rows.loc[rows["empty"], along]
-    ax.plot(
-        empty,
-        [0.03] * len(empty),
-        "|",
-        color=GREY,
-        ms=7,
-        transform=ax.get_xaxis_transform(),
-        label="empty set",
-    )
+    ax.plot(empty, [0.03] * len(empty), "|", color=GREY, ms=7, transform=ax.get_xaxis_transform(), label="empty set")
     known = rows["target"].dropna()
     if len(known) and (margin := 0.4 * (known.max() - known.min())):
         ax.set_ylim(known.min() - margin, known.max() + margin)

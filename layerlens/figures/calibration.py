@@ -48,10 +48,7 @@ def accuracy(layers: pd.DataFrame, ax: Axes, *, baseline: float | None = None) -
 @plot("layers")
 def scaling(layers: pd.DataFrame, ax: Axes, metric: str = "ece") -> None:
     """`ece`, `mce`, `nll` or `brier` by layer, before and after temperature scaling."""
-    for offset, column, colour, label in (
-        (-0.2, metric, SKY, "raw"),
-        (0.2, f"{metric}_scaled", BLUE, "scaled"),
-    ):
+    for offset, column, colour, label in ((-0.2, metric, SKY, "raw"), (0.2, f"{metric}_scaled", BLUE, "scaled")):
         ax.bar(
             layers["layer"] + offset,
             layers[column].where(layers[column] < float("inf")),
@@ -81,14 +78,7 @@ def reliability(bins: pd.DataFrame, ax: Axes, layer: int | str = -1) -> None:
     ax.plot([0, 1], [0, 1], color=GREY, linestyle="--", lw=0.8)
     for centre, count in zip(left + width / 2, filled["count"], strict=True):
         ax.text(centre, 1.025, f"{count:,}", rotation=90, ha="center", va="bottom", size=6, color="#444444")
-    ax.set(
-        xlim=(0, 1),
-        ylim=(0, 1.22),
-        xlabel="Confidence",
-        ylabel="Accuracy",
-        xticks=[0, 0.5, 1],
-        yticks=[0, 0.5, 1],
-    )
+    ax.set(xlim=(0, 1), ylim=(0, 1.22), xlabel="Confidence", ylabel="Accuracy", xticks=[0, 0.5, 1], yticks=[0, 0.5, 1])
     ax.set_title(f"{short(rows['name'].iloc[0])}: ECE {rows['ece'].iloc[0]:.1%}", parse_math=False)
     ax.spines["left"].set_bounds(0, 1)
     ax.grid(False)

@@ -73,12 +73,7 @@ def target_accuracy(policies: pd.DataFrame, ax: Axes, names: Sequence[str] = WIT
     for name, rows in shown.groupby("policy", sort=False):
         ax.plot(rows["threshold"], rows["accuracy"], **look(name))
     percent(ax.xaxis, ax.yaxis)
-    ax.set(
-        xlabel="Threshold, or target accuracy",
-        ylabel="Accuracy",
-        xlim=(0, 1),
-        ylim=(low - margin, high + margin),
-    )
+    ax.set(xlabel="Threshold, or target accuracy", ylabel="Accuracy", xlim=(0, 1), ylim=(low - margin, high + margin))
     legend_beside(ax)
 
 

@@ -1,6 +1,7 @@
 """Choosing a device, a precision and a batch size that suit each other."""
 
 import ctypes
+import os
 import platform
 from functools import cache
 
@@ -22,6 +23,12 @@ def choose_device(name: str | None = None) -> torch.device:
     numbered = [f"cuda:{index}" for index in range(counts["cuda"])]
     require_choice("or absent device", name or present[0], present + numbered)
     device = torch.device(name or present[0])
+    if device.type == "cuda":
+        # Under torchrun, each process takes its own GPU.
+        device = torch.device(
+            "cuda", int(os.environ.get("LOCAL_RANK", 0)) % counts["cuda"] if device.index is None else device.index
+        )
+        torch.cuda.set_device(device)
     if device.type == "cpu":
         _keep_freed_memory()
     return device

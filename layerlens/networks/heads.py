@@ -131,11 +131,7 @@ def save_heads(heads: Sequence[nn.Module], path: Path, fitted_on: str) -> None:
     kinds = [{"kind": type(head).__name__, **getattr(head, "arguments", {})} for head in heads]
     tensors = {name: tensor.cpu().contiguous() for name, tensor in nn.ModuleList(heads).state_dict().items()}
     with replacing(path) as temporary:
-        save_file(
-            tensors,
-            temporary,
-            {KEY: json.dumps({"version": VERSION, "fitted_on": fitted_on, "heads": kinds})},
-        )
+        save_file(tensors, temporary, {KEY: json.dumps({"version": VERSION, "fitted_on": fitted_on, "heads": kinds})})
 
 
 def load_heads(path: Path) -> tuple[list[nn.Module], str]:

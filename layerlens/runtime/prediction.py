@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 from torch import Tensor
 
-from layerlens.data.batches import as_input, read_batches
+from layerlens.data.batches import as_input, read_batches, without_unreadable
 from layerlens.data.locate import open_data
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
@@ -37,9 +37,13 @@ def inputs_of(model: EarlyExitModel, source: Source) -> Iterator[Tensor]:
         yield as_input(to_device(batch, model.device), source, model.preprocessing)
 
 
-def predict(model: EarlyExitModel, data: str | Path, *, label: str | None = None) -> pd.DataFrame:
+def predict(
+    model: EarlyExitModel, data: str | Path, *, label: str | None = None, skip_unreadable: bool = False
+) -> pd.DataFrame:
     """One row per sample, in input order. Labels in `data` are not used."""
-    source = open_inputs(model, data, label)
+    source, skipped = open_inputs(model, data, label), list[str]()
+    if skip_unreadable:
+        (source,), skipped = without_unreadable(source)
 
     def counted() -> Iterator[Tensor]:
         with progress("Predicting", len(source), "samples") as advance:
@@ -49,6 +53,8 @@ def predict(model: EarlyExitModel, data: str | Path, *, label: str | None = None
 
     prediction, confidence, layer = (column.numpy() for column in model.stream(counted()))
     names = {"class": np.array(model.classes)[prediction], "confidence": confidence, "layer": layer}
-    return pd.DataFrame(
+    frame = pd.DataFrame(
         {"sample_id": source.ids, "prediction": prediction, **names, "name": np.array(model.trace.layers)[layer]}
     )
+    frame.attrs["skipped"] = skipped
+    return frame

@@ -63,10 +63,15 @@ class RunWriter:
                 "Choose another folder, or pass --overwrite to replace it."
             )
 
+    def abandon(self) -> None:
+        """The present trace no longer counts, so the run is unfinished until the next commit."""
+        (self.run / MANIFEST).unlink(missing_ok=True)
+        self.present = None
+
     def commit(self, manifest: dict[str, Any]) -> None:
         if not self.present or self.present["id"] != manifest["id"]:
             discard_derived(self.run)
-        (self.run / MANIFEST).unlink(missing_ok=True)
+        self.abandon()
         for pattern in TRACE_FILES:
             for old in self.run.glob(pattern):
                 old.unlink()

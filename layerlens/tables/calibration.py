@@ -45,10 +45,7 @@ def layers(trace: Trace | RegressionTrace, *, bins: int = 15, binning: Binning =
     if shapes := trace.provenance.get("shapes"):
         frame["shape"] = [" x ".join(map(str, shape)) for shape in shapes]
     if isinstance(trace, RegressionTrace):
-        error, variance = (
-            trace.mean[:, rows] - trace.targets[rows],
-            trace.variance[:, rows] + trace.noise[:, None],
-        )
+        error, variance = (trace.mean[:, rows] - trace.targets[rows], trace.variance[:, rows] + trace.noise[:, None])
         nll = (np.log(2 * np.pi * variance) + error**2 / variance).mean(axis=1) / 2
         rmse, mae = np.sqrt((error**2).mean(axis=1)), np.abs(error).mean(axis=1)
         return frame.assign(rmse=rmse, mae=mae, nll=nll, noise_sd=np.sqrt(trace.noise))

@@ -44,16 +44,7 @@ def _folder_name(traces: Sequence[Trace], otherwise: str) -> str:
 def _setting(trace: Trace, position: int) -> str:
     recorded = trace.provenance
     training = {key: value for key, value in recorded.get("training", {}).items() if key not in ("seed", "data")}
-    kept = (
-        "model",
-        "probe",
-        "data",
-        "train_samples",
-        "preprocessing",
-        "precision",
-        "corruption",
-        "transforms",
-    )
+    kept = ("model", "probe", "data", "train_samples", "preprocessing", "precision", "corruption", "transforms")
     # Weights that layerlens did not train say nothing of how they differ, so their folders' names must.
     name = SEED_IN_NAME.sub("", trace.path.resolve().name) if trace.path else position
     identity = training or name

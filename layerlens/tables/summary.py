@@ -59,10 +59,7 @@ def describe_policy(row: pd.Series) -> str:
 
 
 def _exits(tables: Tables) -> Iterator[str]:
-    best, policies = (
-        tables["operating_points"].sort_values("cal_cost", kind="stable").iloc[0],
-        tables["policies"],
-    )
+    best, policies = (tables["operating_points"].sort_values("cal_cost", kind="stable").iloc[0], tables["policies"])
     full = policies.query("policy == 'static'")["accuracy"].iloc[-1]
     if pd.notna(full):
         yield f"The cheapest way to stay within a point of the last layer on `cal` is {describe_policy(best)}."
@@ -169,19 +166,12 @@ def summarise_comparison(analysis: Analysis) -> str:
         last = tables["compare_layers"].drop_duplicates("model", keep="last")
         columns = {"accuracy": "last layer's accuracy", "accuracy_sd": "sd", "ece": "ECE", "ece_sd": "sd"}
         parts.append(
-            grid(
-                last,
-                {"model": ("model", "s"), "runs": ("runs", "d")} | {k: (v, ".2%") for k, v in columns.items()},
-            )
+            grid(last, {"model": ("model", "s"), "runs": ("runs", "d")} | {k: (v, ".2%") for k, v in columns.items()})
         )
     if "equal_cost" in tables:
         chosen = tables["equal_cost"].query("chosen").assign(spent=lambda rows: rows["macs"] / rows["small_macs"])
         formats = {"small_model": ("small, in full", "s"), "small_accuracy": ("accuracy", ".2%")}
-        formats |= {
-            "model": ("large, with exits", "s"),
-            "policy": ("policy", "s"),
-            "accuracy": ("accuracy", ".2%"),
-        }
+        formats |= {"model": ("large, with exits", "s"), "policy": ("policy", "s"), "accuracy": ("accuracy", ".2%")}
         formats |= {"accuracy_sd": ("sd", ".2%"), "spent": ("of small's cost", ".1%")}
         parts.append(f"At the small model's cost, with policy and threshold chosen on `cal`:\n{grid(chosen, formats)}")
     front = {title: text for title, text in comparison_findings(tables).items() if title == "Pareto front"}

@@ -26,10 +26,7 @@ def show_sets(frame: pd.DataFrame, limit: int | None) -> str:
     samples, lines = frame.groupby("sample_id", sort=False), []
     for sample_id, rows in islice(samples, limit):
         if "classes" in rows:
-            truth, shown = (
-                rows["label"].iloc[0],
-                [", ".join(classes) or "empty" for classes in rows["classes"]],
-            )
+            truth, shown = (rows["label"].iloc[0], [", ".join(classes) or "empty" for classes in rows["classes"]])
         else:
             truth = rows["target"].iloc[0]
             shown = ["empty" if row.empty else f"{row.lower:.4g} to {row.upper:.4g}" for row in rows.itertuples()]

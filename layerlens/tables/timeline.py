@@ -28,13 +28,7 @@ def _decided(trace: Trace, k: int) -> pd.DataFrame:
         prediction = predictions[found.layer, np.arange(len(labels))]
         needing_labels = {"ecsl": found.ecsl, "awf": found.awf, "correct": prediction == labels}
         return pd.DataFrame(
-            {
-                "k": k,
-                "label": labels,
-                "decision_layer": found.layer,
-                "stable": found.stable,
-                "prediction": prediction,
-            }
+            {"k": k, "label": labels, "decision_layer": found.layer, "stable": found.stable, "prediction": prediction}
             | {name: _if_labelled(values, labels) for name, values in needing_labels.items()}
         )
 
@@ -70,11 +64,7 @@ def decision_summary(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
         rows.append(
             {"k": window, "mean": layer.mean(), "median": np.median(layer), "sd": layer.std()}
             | {"never_stable": 1 - decided["stable"].mean(), **dict(zip(BANDS, bands, strict=True))}
-            | {
-                "sbw": 1 - decided["correct"].mean(),
-                "ecsl": decided["ecsl"].mean(),
-                "awf": decided["awf"].mean(),
-            }
+            | {"sbw": 1 - decided["correct"].mean(), "ecsl": decided["ecsl"].mean(), "awf": decided["awf"].mean()}
         )
     return pd.DataFrame(rows)
 

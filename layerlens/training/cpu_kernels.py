@@ -14,10 +14,7 @@ def use_fast_kernels(network: nn.Module) -> None:
         if isinstance(module, Attention):
             # The fused backward pass is several times slower than two matrix products in bfloat16.
             module.fused_attn = False  # type: ignore[misc]
-        if isinstance(module, nn.Sequential) and [type(step) for step in module[1:]] == [
-            nn.BatchNorm2d,
-            nn.ReLU,
-        ]:
+        if isinstance(module, nn.Sequential) and [type(step) for step in module[1:]] == [nn.BatchNorm2d, nn.ReLU]:
             norm: Any = module[1]
             if norm.num_features < NARROW:
                 module[1], module[2] = NarrowNormReLU(norm.num_features), nn.Identity()

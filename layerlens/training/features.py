@@ -35,10 +35,7 @@ class Examples:
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         for index, span in enumerate(self._spans):
-            yield (
-                self._resident[index] if index < len(self._resident) else self._load(span),
-                self.labels[span],
-            )
+            yield (self._resident[index] if index < len(self._resident) else self._load(span), self.labels[span])
 
     def transform(self, step: Callable[[Tensor], Tensor]) -> None:
         """From now on, give `step` of each block."""

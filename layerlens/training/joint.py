@@ -1,9 +1,8 @@
 """`train`: all exits of a network together, with a checkpoint after every epoch."""
 
-from collections.abc import Iterable
+from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
-from time import perf_counter
 from typing import Any
 
 import numpy as np
@@ -11,10 +10,9 @@ import pandas as pd
 import pyarrow as pa
 import torch
 from timm.data import IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD
-from torch import Tensor
 
 from layerlens.analysis.seeding import seeded_share
-from layerlens.data.batches import read_batches
+from layerlens.data.batches import without_unreadable
 from layerlens.data.classes import relabel
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.locate import open_data
@@ -23,11 +21,12 @@ from layerlens.data.splits import limited, split
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.networks.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
 from layerlens.networks.checkpoints import Checkpoint, read_checkpoint
-from layerlens.networks.devices import choose_device, to_device
-from layerlens.progress import note, progress
+from layerlens.networks.devices import choose_device
+from layerlens.networks.ranks import joined
+from layerlens.progress import note
 from layerlens.store.files import digest, write_parquet
 from layerlens.store.runs import exclusive
-from layerlens.training.augmentation import LargeImages, SmallImages
+from layerlens.training.epochs import run_epochs
 from layerlens.training.recipes import Recipe, choose_recipe
 from layerlens.training.stepper import Stepper
 
@@ -40,6 +39,7 @@ def train(
     test: str | Path | None = None,
     label: str | None = None,
     limit: int | None = None,
+    skip_unreadable: bool = False,
     recipe: str = "short",
     epochs: int | None = None,
     batch_size: int | None = None,
@@ -57,6 +57,8 @@ def train(
     require_choice("architecture", architecture, ARCHITECTURES)
     output, chosen_device = Path(output), choose_device(device)
     learns, held_out = _sources(data, test, label, limit, seed)
+    if skip_unreadable:
+        (learns, held_out), _ = without_unreadable(learns, held_out)
     size = _suitable_size(learns) if image_size is None else image_size
     changes = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
     plan = _with_changes(choose_recipe(recipe, architecture, size), changes)
@@ -72,12 +74,21 @@ def train(
         weights = build_network(architecture, len(classes), size).state_dict()
     fresh = Checkpoint(settings, classes, asdict(preprocessing), learns.fingerprints, reserved, weights=weights)
 
-    with exclusive(output.with_name(f".{output.name}.lock"), output):
+    lock = exclusive(output.with_name(f".{output.name}.lock"), output)
+    with joined(chosen_device) as ranks, lock if ranks.leads else nullcontext():
+        if min(plan.batch_size, len(learns)) < 2 * ranks.size and ranks.size > 1:
+            raise LayerlensError(f"A batch is divided among {ranks.size} processes, so raise --batch-size.")
         checkpoint = _resume_or(fresh, output, overwrite)
         if checkpoint.epochs_done < plan.epochs:
-            stepper = Stepper(checkpoint.network(output), plan, chosen_device, precision)
-            _run_epochs(checkpoint, stepper, learns, held_out, preprocessing, output)
-        return _save_history(checkpoint, output)
+            stepper = Stepper(checkpoint.network(output), plan, chosen_device, precision, ranks)
+            for _ in run_epochs(checkpoint, stepper, learns, held_out, preprocessing):
+                if ranks.leads:
+                    checkpoint.save(output)
+                    _save_history(checkpoint, output)
+        elif ranks.leads:
+            _save_history(checkpoint, output)
+        ranks.wait()
+    return pd.DataFrame(checkpoint.history)
 
 
 def _sources(
@@ -127,67 +138,6 @@ def _resume_or(fresh: Checkpoint, output: Path, overwrite: bool) -> Checkpoint:
     return fresh
 
 
-def _run_epochs(
-    checkpoint: Checkpoint,
-    stepper: Stepper,
-    learns: Source,
-    held_out: Source,
-    preprocessing: Preprocessing,
-    output: Path,
-) -> None:
-    recipe, device = stepper.recipe, stepper.device
-    stepper.restore_optimizer(checkpoint.optimizer)
-    small = checkpoint.settings["image_size"] == CIFAR_SIZE
-    images = SmallImages(learns, preprocessing, recipe.shift, device) if small else LargeImages(learns, IMAGENET_SIZE)
-    test_pixels = list(read_batches(held_out, preprocessing, recipe.batch_size)) if small else None
-    labels = torch.from_numpy(learns.labels).to(device)
-    steps = -(-len(learns) // recipe.batch_size)
-
-    for epoch in range(checkpoint.epochs_done, recipe.epochs):
-        # Seeded by epoch, so that a resumed run draws the same batches as an uninterrupted one.
-        random = np.random.default_rng([checkpoint.settings["seed"], epoch])
-        rows = np.array_split(random.permutation(len(learns)), steps)
-        started, totals = perf_counter(), torch.zeros((), device=device)
-        stepper.network.train()
-        with progress(f"Epoch {epoch + 1} of {recipe.epochs}", len(learns), "images") as advance:
-            for step, (batch, pixels) in enumerate(zip(rows, images.batches(rows, random), strict=True)):
-                inputs = preprocessing.normalise(to_device(pixels, device))
-                done = (epoch + (step + 0.5) / steps) / recipe.epochs
-                totals = totals + torch.stack(stepper.step(inputs, labels[batch], done))
-                advance(len(batch))
-        (losses, errors), seconds = (totals / len(learns)).tolist(), perf_counter() - started
-        if not np.isfinite(losses).all():
-            raise LayerlensError(f"The loss became infinite in epoch {epoch + 1}. Lower --learning-rate.")
-        batches = test_pixels or read_batches(held_out, preprocessing, recipe.batch_size)
-        tested = _errors(stepper, preprocessing, batches, held_out.labels) if len(held_out) else [np.nan] * len(errors)
-        note(f"Error at the last exit: {errors[-1]:.1%} in training, {tested[-1]:.1%} on held-out images.")
-        columns = {"train_loss": losses, "train_error": errors, "test_error": tested}
-        checkpoint.history += [
-            {
-                "epoch": epoch + 1,
-                "layer": at,
-                **{name: v[at] for name, v in columns.items()},
-                "seconds": seconds,
-            }
-            for at in range(len(errors))
-        ]
-        checkpoint.weights = stepper.network.state_dict()
-        checkpoint.optimizer = stepper.optimizer_tensors() if epoch + 1 < recipe.epochs else {}
-        checkpoint.save(output)
-        _save_history(checkpoint, output)
-
-
-@torch.no_grad()
-def _errors(
-    stepper: Stepper, preprocessing: Preprocessing, batches: Iterable[Tensor], labels: np.ndarray
-) -> list[float]:
-    stepper.network.eval()
-    inputs = (preprocessing.normalise(to_device(pixels, stepper.device)) for pixels in batches)
-    predictions = [row for batch in inputs for row in stepper.logits(batch).argmax(dim=1).tolist()]
-    return (np.array(predictions) != labels[:, None]).mean(axis=0).tolist()
-
-
-def _save_history(checkpoint: Checkpoint, output: Path) -> pd.DataFrame:
+def _save_history(checkpoint: Checkpoint, output: Path) -> None:
     table = pa.Table.from_pylist(checkpoint.history)
     write_parquet(table, output.with_name(f"{output.name.removesuffix('.safetensors')}.history.parquet"))
-    return table.to_pandas()

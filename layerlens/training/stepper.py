@@ -5,9 +5,11 @@ from collections import defaultdict
 import torch
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
+from torch.nn.parallel import DistributedDataParallel
 
 from layerlens.errors import require_choice
 from layerlens.networks.devices import has_fast_bfloat16
+from layerlens.networks.ranks import Ranks
 from layerlens.training.cpu_kernels import use_fast_kernels
 from layerlens.training.recipes import Recipe
 
@@ -15,19 +17,20 @@ from layerlens.training.recipes import Recipe
 class Stepper:
     """A network on its device, with its optimiser. `precision` is `auto`, `float32` or `bfloat16` (mixed)."""
 
-    def __init__(self, network: nn.Module, recipe: Recipe, device: torch.device, precision: str) -> None:
+    def __init__(self, network: nn.Module, recipe: Recipe, device: torch.device, precision: str, ranks: Ranks) -> None:
         require_choice("training precision", precision, ("auto", "float32", "bfloat16"))
         if device.type == "cpu":
             use_fast_kernels(network)
         self.network = network.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimizer = recipe.make_optimizer(network)
-        self.recipe, self.device = recipe, device
+        self.recipe, self.device, self.ranks = recipe, device, ranks
+        self._shared = DistributedDataParallel(network) if ranks.size > 1 else network
         self.mixed = has_fast_bfloat16(device) if precision == "auto" else precision == "bfloat16"
 
     def logits(self, images: Tensor) -> Tensor:
         """Of shape (samples, classes, exits)."""
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
-            return torch.stack(self.network(images), dim=2).float()
+            return torch.stack((self._shared if self.network.training else self.network)(images), dim=2).float()
 
     def step(self, images: Tensor, labels: Tensor, done: float) -> tuple[Tensor, Tensor]:
         """Learn from one batch, at the share `done` of the schedule. Returns each exit's summed loss and errors."""

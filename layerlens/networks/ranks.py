@@ -1,0 +1,58 @@
+"""The processes of one `torchrun` job. Without torchrun there is one, and nothing here does anything."""
+
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from datetime import timedelta
+from typing import TypeVar
+
+import torch
+from torch import distributed
+
+Value = TypeVar("Value")
+
+# The others wait while the leader fits heads. A rank that dies is noticed at once, whatever this is.
+PATIENCE = timedelta(days=1)
+
+
+@dataclass(frozen=True)
+class Ranks:
+    rank: int = 0
+    size: int = 1
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def agree(self, value: Value) -> Value:
+        """Wait for every rank, then return the leader's `value`."""
+        values = [value] * self.size
+        if self.size > 1:
+            distributed.all_gather_object(values, value)
+        return values[0]
+
+    def wait(self) -> None:
+        self.agree(None)
+
+    def total(self, values: torch.Tensor) -> torch.Tensor:
+        if self.size > 1:
+            distributed.all_reduce(values)
+        return values
+
+    def share(self, count: int, batch_size: int) -> slice:
+        """This rank's part of `count` samples, in whole batches, so that the batches are those of one process."""
+        batches = -(-count // batch_size)
+        return slice(*(batches * rank // self.size * batch_size for rank in (self.rank, self.rank + 1)))
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[Ranks]:
+    starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
+    if starts:
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+    try:
+        yield Ranks(distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else Ranks()
+    finally:
+        if starts:
+            distributed.destroy_process_group()

@@ -1,0 +1,97 @@
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+
+import layerlens as ll
+from layerlens.extract import extract
+from layerlens.extract.extractor import Extractor
+from layerlens.networks.checkpoints import read_checkpoint
+
+# The second rank kills itself at its fifth batch of 4, if a file named `die` exists.
+MODEL = """
+import os, signal
+from torch import nn
+import layerlens.extract.cache
+
+layerlens.extract.cache.SHARD_SECONDS = 0
+
+class Mortal(nn.Module):
+    batches = 0
+
+    def forward(self, x):
+        Mortal.batches += len(x) == 4
+        if Mortal.batches == 5 and os.environ.get("RANK") == "1" and os.path.exists("die"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return x
+
+def build():
+    return nn.Sequential(Mortal(), nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 6, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+"""
+
+
+def torchrun(ranks, line):
+    launcher = [
+        sys.executable,
+        "-m",
+        "torch.distributed.run",
+        "--standalone",
+        "--local-addr=127.0.0.1",
+        f"--nproc-per-node={ranks}",
+    ]
+    return subprocess.run([*launcher, "-m", "layerlens", *line.split()], capture_output=True, text=True, timeout=300)
+
+
+def cached(run):
+    return [key for shard in Path(run).glob("features/*/shard-*.npy") for key in np.load(shard)["fingerprint"]]
+
+
+def test_ranks_give_one_processs_trace_even_after_one_is_killed(images, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("layerlens.extract.cache.SHARD_SECONDS", 0)
+    Path("model.py").write_text(MODEL)
+    alone = extract("model.py:build", images, "alone", taps="2,3", batch_size=4, corrupt="noise:1")
+    line = f"extract model.py:build {images} -o shared --taps 2,3 --batch-size 4 --corrupt noise:1"
+    Path("die").touch()
+    assert signal.SIGKILL.name in torchrun(2, line).stderr
+    with pytest.raises(ll.LayerlensError, match="unfinished"):
+        ll.load("shared")
+    assert 16 <= len(cached("shared")) <= 90
+    Path("die").unlink()
+    assert (restart := torchrun(3, line)).returncode == 0, restart.stderr
+    assert sorted(cached("shared")) == sorted(cached("alone"))
+    for ours, theirs in (
+        (ll.load("shared"), alone),
+        (ll.load("shared/corrupted/noise-1"), alone.corrupted()["noise-1"]),
+    ):
+        assert (ours.ids.tolist(), ours.split.tolist()) == (theirs.ids.tolist(), theirs.split.tolist())
+        np.testing.assert_allclose(ours.readings().confidence, theirs.readings().confidence, atol=0.01)
+
+
+def test_two_ranks_train_one_network(images, tmp_path):
+    line = f"train vit-small {images} -o {tmp_path}/net --epochs 3 --batch-size 16 --precision float32"
+    assert (result := torchrun(2, line)).returncode == 0, result.stderr
+    last = pd.DataFrame(read_checkpoint(tmp_path / "net").history).query("epoch == 3")["test_error"].to_numpy()
+    assert last.max() < 0.3
+    assert (extract(tmp_path / "net", images, tmp_path / "run").readings().label_rank > 0).mean(
+        axis=1
+    ) == pytest.approx(last)
+
+
+def test_running_out_of_memory_halves_the_batch(images, tmp_path, monkeypatch):
+    from test_extract import convnet
+
+    call, expected = Extractor.__call__, extract(convnet(), images, tmp_path / "roomy")
+
+    def cramped(self, inputs, *kinds):
+        if len(inputs[0]) > 10:
+            raise torch.OutOfMemoryError
+        return call(self, inputs, *kinds)
+
+    monkeypatch.setattr(Extractor, "__call__", cramped)
+    np.testing.assert_allclose(extract(convnet(), images, tmp_path / "tight").logits(), expected.logits(), atol=0.02)
