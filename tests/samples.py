@@ -3,6 +3,7 @@
 import io
 
 import numpy as np
+import pytest
 from PIL import Image
 
 
@@ -32,3 +33,10 @@ def write_images(folder, classes, count, random, size=32):
         for number in range(count):
             picture(label, random, size).save(folder / name / f"{number}.png")
     return folder
+
+
+class Trap:
+    """Fails the test if it is ever unpickled."""
+
+    def __reduce__(self):
+        return pytest.fail, ("the file's code ran",)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import timm
 import torch
-from test_trace_inputs import Trap
+from samples import Trap
 from torch import nn
 
 from layerlens import LayerlensError

@@ -31,7 +31,8 @@ class Mortal(nn.Module):
         return x
 
 def build():
-    return nn.Sequential(Mortal(), nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 6, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    layers = [nn.Conv2d(3, 6, 3), nn.ReLU(), nn.Conv2d(6, 6, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten()]
+    return nn.Sequential(Mortal(), *layers)
 """
 
 

@@ -3,18 +3,17 @@
 import json
 
 import numpy as np
-import pandas as pd
 import pytest
 
 import layerlens as ll
 from layerlens.data.locate import open_data
-from layerlens.importers import read_npz
+from layerlens.importers import read_trace
 
 
 @pytest.mark.parametrize("name", ["msdnet-cifar100", "resnet50-cifar10-paper"])
 def test_reference_values(real_data, tmp_path, name):
     expected = json.loads((real_data / "logits/expected.json").read_text())[name]
-    tables = ll.tables.analyze(read_npz(real_data / f"logits/{name}.npz").save(tmp_path)).tables
+    tables = ll.tables.analyze(read_trace(real_data / f"logits/{name}.npz").save(tmp_path)).tables
     found = {
         "layers": tables["layers"],
         "mean of decisions, k=2": tables["decisions"].query("k == 2").mean(),
@@ -33,14 +32,12 @@ def test_reference_values(real_data, tmp_path, name):
 
 
 def test_the_published_ece_of_senet154(real_data):
-    rows = pd.read_csv(real_data / "senet154-imagenet.csv")
-    assert ll.analysis.ece(rows["confidence"], rows["true_label"] == rows["pred_label"], bins=20) == pytest.approx(
-        0.0514, abs=5e-5
-    )
+    trace = read_trace(real_data / "senet154-imagenet.csv", split="test")
+    assert ll.tables.layers(trace, bins=20)["ece"].item() == pytest.approx(0.0514, abs=5e-5)
 
 
 def test_nested_sets_are_much_smaller_than_avcs(real_data):
-    size = ll.tables.sets(read_npz(real_data / "logits/msdnet-cifar100.npz")).groupby("method")["size"].mean()
+    size = ll.tables.sets(read_trace(real_data / "logits/msdnet-cifar100.npz")).groupby("method")["size"].mean()
     assert size["nested"] < 0.6 * size["avcs"]
 
 

@@ -1,5 +1,3 @@
-import pickle
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -7,7 +5,6 @@ import torch
 from scipy.special import softmax
 
 import layerlens as ll
-from layerlens.importers import read_npz
 
 FORMS = {
     "samples first": lambda z, y: (z.swapaxes(0, 1), y),
@@ -96,26 +93,3 @@ def test_a_masked_class_changes_nothing(arrays):
     traces = [ll.Trace.from_logits(logits, arrays[1]) for logits in (arrays[0], masked)]
     for table, column in ((ll.tables.layers, "nll_scaled"), (ll.tables.anytime, "entropy"), (ll.tables.sets, "size")):
         np.testing.assert_allclose(table(traces[1])[column], table(traces[0])[column], rtol=0.02)
-
-
-def test_npz_keys_in_any_case_and_layers_in_stored_order(tmp_path):
-    names = [f"L{number}" for number in range(12)]
-    logits = np.random.default_rng(0).normal(size=(12, 4, 3)).astype(np.float16)
-    np.savez(tmp_path / "a.npz", Logits=logits, LABELS=[0, 1, 2, 0], layers=names, split=[b"Cal", b"test"] * 2)
-    trace = read_npz(tmp_path / "a.npz").save(tmp_path / "run")
-    assert ll.tables.layers(trace)["name"].tolist() == names
-    np.testing.assert_array_equal(trace.logits(), logits)
-
-
-class Trap:
-    def __reduce__(self):
-        return pytest.fail, ("the file's code ran",)
-
-
-def test_files_never_run_code(tmp_path):
-    (tmp_path / "a.pkl").write_bytes(pickle.dumps(Trap()))
-    np.savez(tmp_path / "b.npz", logits=np.array([Trap()]), labels=[0])
-    np.savez(tmp_path / "c.npz", logits=np.ones((2, 3, 4)), targets=[0, 1, 2])
-    for name, message in (("a.pkl", "numpy.savez"), ("b.npz", "Python objects"), ("c.npz", "no array named `labels`")):
-        with pytest.raises(ll.LayerlensError, match=message):
-            read_npz(tmp_path / name)

@@ -55,8 +55,8 @@ def reliability(confidence: Any, correct: Any, bins: int = 15, *, binning: Binni
     require_choice("binning", binning, ("width", "mass"))
     if bins < 1:
         raise LayerlensError(f"Expected at least 1 bin, but got {bins}.")
-    confidence = _as_fractions(confidence, None, "confidence")
-    correct = _as_fractions(correct, len(confidence), "correct")
+    confidence = as_fractions(confidence, None, "confidence")
+    correct = as_fractions(correct, len(confidence), "correct")
     edges = np.arange(bins + 1) / bins
     if binning == "mass":
         # Equal confidences share a bin, so the result cannot depend on the order of the samples.
@@ -76,7 +76,7 @@ def ece(confidence: Any, correct: Any, bins: int = 15, *, binning: Binning = "wi
     return reliability(confidence, correct, bins, binning=binning).ece
 
 
-def _as_fractions(values: Any, count: int | None, name: str) -> np.ndarray:
+def as_fractions(values: Any, count: int | None, name: str) -> np.ndarray:
     column = as_column(values, count, name)
     if not len(column) or column.dtype.kind not in "biuf":
         raise LayerlensError(f"Expected {name} to hold numbers, but got {len(column)} of type {column.dtype}.")

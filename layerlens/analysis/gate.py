@@ -17,6 +17,7 @@ def gate_features(seen: Readings) -> np.ndarray:
     confidence = seen.confidence[-1]
     features = np.zeros((len(FEATURES), len(confidence)))
     features[0], features[2], features[3] = 1, seen.margin[-1], seen.entropy[-1]
+    features[np.isnan(features)] = 0  # A trace without logits has no margin or entropy.
     features[1] = np.log(confidence / np.maximum(1 - confidence, 1 / MAX_ODDS))
     if len(seen.confidence) > 1:
         agrees = seen.prediction[:-1] == seen.prediction[-1]

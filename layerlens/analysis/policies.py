@@ -64,16 +64,22 @@ class PolicyKind:
     has_threshold: bool
     deployable: bool
     transform: str | None
+    needs_logits: bool
 
 
 POLICIES: dict[str, PolicyKind] = {}
 
 
 def policy(
-    name: str, *, has_threshold: bool = True, deployable: bool = True, transform: str | None = None
+    name: str,
+    *,
+    has_threshold: bool = True,
+    deployable: bool = True,
+    transform: str | None = None,
+    needs_logits: bool = False,
 ) -> Callable[[Fit], Fit]:
     def register(fit: Fit) -> Fit:
-        POLICIES[name] = PolicyKind(fit, has_threshold, deployable, transform)
+        POLICIES[name] = PolicyKind(fit, has_threshold, deployable, transform, needs_logits)
         return fit
 
     return register
@@ -87,7 +93,7 @@ def _confidence(_: Calibration) -> list[Rule]:
     return [Rule(lambda seen: seen.confidence)]
 
 
-@policy("entropy")
+@policy("entropy", needs_logits=True)
 def _entropy(cal: Calibration) -> list[Rule]:
     # Rounding can put a uniform row's entropy a hair above ln K.
     return [Rule(lambda seen: np.maximum(1 - seen.entropy.astype(np.float64) / np.log(cal.classes), 0))]

@@ -18,17 +18,42 @@ def announce(trace: "BaseTrace") -> None:
 
 
 def import_(
-    file: Annotated[Path, Argument(help="An .npz with `logits` and `labels`.")],
+    files: Annotated[
+        list[Path],
+        Argument(metavar="FILE...", help=".npz, .npy, .pt, .safetensors, Parquet or CSV: one, or one per layer."),
+    ],
     output: OutputRun,
+    labels: Annotated[str | None, Option(metavar="FILE", help="If they are in a file of their own, or `none`.")] = None,
+    classes: Annotated[Path | None, Option(metavar="FILE", help="Class names, in the order of the logits.")] = None,
+    key: Annotated[
+        list[str] | None, Option(metavar="ROLE=NAME", help="Name a key or column, as in labels=truth.")
+    ] = None,
+    layers: Annotated[str | None, Option(metavar="A,B,...", help="The layers' names, in order.")] = None,
+    cost: Annotated[str | None, Option(metavar="C,...", help="Each layer's cumulative cost.")] = None,
+    split: Annotated[str | None, Option(help="Put every sample in `test`, or in `cal`.")] = None,
     probabilities: Annotated[bool, Option("--probabilities", help="The values are probabilities.")] = False,
+    logs: Annotated[bool, Option("--log-probabilities", help="The values are log-probabilities.")] = False,
     order: Annotated[str | None, Option(help="layers-first or samples-first, if the shape cannot tell.")] = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
-    """Make a run from logits cached elsewhere."""
-    from layerlens.importers import read_npz
+    """Make a run from logits, or predictions, cached elsewhere."""
+    from layerlens.importers import read_trace
 
-    announce(read_npz(file, probabilities=probabilities, order=order, seed=seed).save(output, overwrite=overwrite))
+    trace = read_trace(
+        files,
+        labels=labels,
+        classes=classes,
+        keys={role: name for role, _, name in (pair.partition("=") for pair in key or ())},
+        layers=layers.split(",") if layers else None,
+        cost=numbers(cost, float),
+        split=split,
+        probabilities=probabilities or None,
+        raw=False if logs else None,
+        order=order,
+        seed=seed,
+    )
+    announce(trace.save(output, overwrite=overwrite))
 
 
 def analyze(

@@ -5,19 +5,9 @@ from dataclasses import replace
 
 import numpy as np
 
-from layerlens.analysis.inputs import UNLABELLED
+from layerlens.analysis.inputs import UNLABELLED, find_labels, label_lookup
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
-
-
-def label_lookup(*namings: Sequence[str]) -> dict[str, int]:
-    """Each name's label, over one or more ways of naming the same classes. Exact spellings come first."""
-    exact = {name: label for names in namings for label, name in enumerate(names)}
-    return {name.casefold(): label for name, label in exact.items()} | exact
-
-
-def find_labels(names: Sequence[str], lookup: dict[str, int]) -> list[int | None]:
-    return [lookup.get(name, lookup.get(name.casefold())) for name in names]
 
 
 def relabel(source: Source, classes: Sequence[str], aliases: Sequence[Sequence[str]] = ()) -> Source:

@@ -5,11 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 from torch import Tensor
 
-from layerlens.data.classes import find_labels, label_lookup, relabel
+from layerlens.analysis.inputs import find_labels, label_lookup
+from layerlens.data.classes import relabel
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
 from layerlens.networks.tapped import TappedModel
-from layerlens.trace.arrays import are_probabilities
+from layerlens.trace.outputs import are_probabilities
 
 
 def settle_classes(

@@ -1,5 +1,5 @@
 """Other people's files, as traces."""
 
-from layerlens.importers.npz import read_npz
+from layerlens.importers.reading import read_trace
 
-__all__ = ["read_npz"]
+__all__ = ["read_trace"]

@@ -78,5 +78,5 @@ def _keep_freed_memory() -> None:
     """glibc hands each freed activation back to the kernel, and faulting it in again can take 40% of a pass."""
     if platform.libc_ver()[0] == "glibc":
         trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, megabytes in ((trim_threshold, 1024), (top_pad, 64), (mmap_threshold, 32)):
+        for option, megabytes in ((trim_threshold, 384), (top_pad, 64), (mmap_threshold, 32)):
             ctypes.CDLL(None).mallopt(option, megabytes << 20)

@@ -1,32 +1,21 @@
 """Reading weights without running any code from the file, and checking that they fit."""
 
 import hashlib
-import pickle
 from collections.abc import Mapping
 from pathlib import Path
 
 import torch
-from safetensors.torch import load_file
 from torch import Tensor, nn
 
 from layerlens.errors import LayerlensError
-from layerlens.store.files import reading
+from layerlens.store.tensors import read_tensors
 
 NESTING_KEYS = ("state_dict", "model_state_dict", "model")
 WRAPPER_PREFIXES = ("module.", "_orig_mod.")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    with reading(path):
-        if path.suffix.lower() == ".safetensors":
-            return load_file(path)
-        try:
-            content = torch.load(path, map_location="cpu", weights_only=True)
-        except (pickle.UnpicklingError, RuntimeError, EOFError, KeyError, IndexError) as error:
-            raise LayerlensError(
-                f"{path} is damaged, or holds more than tensors and would run code as it loads. If you trust "
-                "it, load it yourself and save the weights alone: torch.save(model.state_dict(), path)."
-            ) from error
+    content = read_tensors(path)
     if isinstance(content, Mapping):
         content = next((content[key] for key in NESTING_KEYS if isinstance(content.get(key), Mapping)), content)
     if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):

@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 from safetensors import SafetensorError
@@ -76,10 +77,12 @@ def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
 
 
 def digest(*parts: Any) -> str:
-    """A short hash of JSON values and contiguous arrays."""
+    """A short hash of JSON values and arrays."""
     total = hashlib.sha256()
     for part in parts:
-        total.update(part if hasattr(part, "dtype") else json.dumps(part, sort_keys=True).encode())
+        total.update(
+            np.ascontiguousarray(part).data if hasattr(part, "dtype") else json.dumps(part, sort_keys=True).encode()
+        )
     return total.hexdigest()[:16]
 
 

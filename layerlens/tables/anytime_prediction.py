@@ -17,6 +17,7 @@ Product = dict[str, Any] | None
 
 
 def _by_method(trace: Trace, product: Product, rows_of: Callable[[Trace], pd.DataFrame]) -> pd.DataFrame:
+    trace.require_logits()
     methods = {"softmax": lambda: trace, "product": lambda: trace.product(**product or {}), "caching": trace.caching}
     omissions, frames = Omissions(), []
     for name, transform in methods.items():

@@ -28,7 +28,7 @@ def metrics(readings: Readings, bins: int = 15, binning: Binning = "width") -> d
     binned = diagrams(readings, bins, binning)
     return {
         "accuracy": (readings.label_rank == 0).mean(axis=1),
-        "top5": (readings.label_rank < 5).mean(axis=1),
+        "top5": np.where(np.isnan(readings.label_logprob), np.nan, readings.label_rank < 5).mean(axis=1),
         "confidence": readings.confidence.mean(axis=1),
         "ece": np.array([diagram.ece for diagram in binned]),
         "mce": np.array([diagram.mce for diagram in binned]),

@@ -22,6 +22,8 @@ def outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.ndar
 
 def _outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.ndarray]:
     kind, rows = POLICIES[name], trace.required_rows(split)
+    if kind.needs_logits:
+        trace.require_logits()
     rules = kind.fit(Calibration(trace.readings("cal", labelled=True), len(trace.classes)))
     readings = (getattr(trace, kind.transform)() if kind.transform else trace).readings(split)
     flags = [readings.label_rank == 0, (readings.label_rank >= 0) & (readings.label_rank < 5)]
@@ -36,7 +38,7 @@ def _outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.nda
             "threshold": np.tile(thresholds, len(rules)),
             "setting": np.repeat([float(rule.setting) for rule in rules], len(thresholds)),
             "accuracy": top1.sum(axis=1) / labelled,
-            "top5": top5.sum(axis=1) / labelled,
+            "top5": top5.sum(axis=1) / labelled if trace.blocks else np.nan,
             "mean_layers": shares @ np.arange(1, len(trace.layers) + 1),
             "cost": (shares * prices).sum(axis=1),
         }
@@ -84,5 +86,9 @@ def operating_points(trace: Trace, *, max_drop: float = 0.01) -> pd.DataFrame:
     trace.required_rows("cal", labelled=True)
     floor = (trace.readings("cal", labelled=True).label_rank[-1] == 0).mean() - max_drop - 1e-12
     # A policy on a transform would cost another pass over the logits of `cal`.
-    names = [name for name, kind in POLICIES.items() if kind.deployable and not kind.transform]
+    names = [
+        name
+        for name, kind in POLICIES.items()
+        if kind.deployable and not kind.transform and (trace.blocks or not kind.needs_logits)
+    ]
     return pd.concat([best_on_cal(trace, name, f"accuracy >= {floor}", ["cost"]) for name in names], ignore_index=True)

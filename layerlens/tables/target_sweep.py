@@ -13,7 +13,7 @@ from layerlens.tables.registry import table
 from layerlens.trace import Trace
 
 AS_PUBLISHED = ("pcee", "pcee-ws")
-TUNED = ("confidence", "entropy", "hybrid", "budgeted", "static")
+TUNED = ("confidence", "hybrid", "budgeted", "static")
 PLANS = 6
 COLUMNS = ["policy", "target", "threshold", "setting", "accuracy", "mean_layers", "cost"]
 

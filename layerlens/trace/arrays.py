@@ -1,73 +1,17 @@
-"""Checks on the arrays that a trace is made from."""
+"""Checks on the labels, ids, splits, names and costs that a trace is made from."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from layerlens.analysis.costs import Costs
-from layerlens.analysis.inputs import UNLABELLED, as_array, as_column, as_labels
-from layerlens.analysis.parallel import TILE_VALUES, spans
+from layerlens.analysis.inputs import UNLABELLED, as_array, as_column, as_labels, find_labels, label_lookup
 from layerlens.analysis.seeding import seeded_share
-from layerlens.errors import LayerlensError, require_choice
+from layerlens.errors import LayerlensError
 from layerlens.limits import require_within_limit
 
-Order = Literal["layers-first", "samples-first"]
-
+NO_LABEL = ("", "None", "nan", "<NA>", "-1", "-100")
 SPLIT_WORDS = {"cal": "cal", "calibration": "cal", "val": "cal", "validation": "cal", "test": "test"}
-# Loose enough for probabilities that were stored in bfloat16 or rounded to a few decimals.
-SUM_TOLERANCE = 0.01
-
-
-def layers_first(logits: Any, samples: int | None, order: str | None) -> np.ndarray:
-    """A view of shape (layers, samples, classes). `samples` tells the first two axes apart."""
-    listed = isinstance(logits, list | tuple) and all(hasattr(layer, "shape") for layer in logits)
-    array = as_array(logits)
-    if array.dtype.kind not in "iuf" or array.ndim not in (2, 3) or array.shape[-1] < 2 or not array.size:
-        raise LayerlensError(
-            "Expected logits to be numbers of shape (layers, samples, classes), with at least 2 classes, "
-            f"but got {array.dtype} of shape {array.shape}."
-        )
-    if order is not None:
-        require_choice("order", order, ("layers-first", "samples-first"))
-    if array.ndim == 2:
-        array = array[None]
-    elif order is None and not listed and samples is not None and array.shape[0] == array.shape[1] == samples > 1:
-        raise LayerlensError(
-            f"Logits of shape {array.shape} could have layers or samples first. "
-            "Say which, with --order (order= in Python) layers-first or samples-first."
-        )
-    elif order == "samples-first" or (order is None and array.shape[1] != samples == array.shape[0]):
-        array = array.swapaxes(0, 1)
-    if samples is not None and array.shape[1] != samples:
-        raise LayerlensError(f"There are {samples:,} labels, but the logits have shape {as_array(logits).shape}.")
-    require_within_limit("layers", array.shape[0])
-    require_within_limit("classes", array.shape[2])
-    return array
-
-
-def are_probabilities(rows: np.ndarray, *, logs: bool = False) -> bool:
-    """Whether every row of (samples, classes), or its exponential, is non-negative and sums to 1."""
-
-    def holds(tile: np.ndarray) -> bool:
-        with np.errstate(over="ignore", invalid="ignore"):
-            tile = np.exp(tile, dtype=np.float32) if logs else tile
-            return bool(tile.min() >= 0 and np.abs(tile.sum(axis=1, dtype=float) - 1).max() < SUM_TOLERANCE)
-
-    return all(holds(rows[tile]) for tile in spans(len(rows), TILE_VALUES // rows.shape[1]))
-
-
-def check_probabilities(values: np.ndarray, layers: Sequence[str], declared: bool) -> None:
-    for name, rows in zip(layers, values, strict=True):
-        if declared and not are_probabilities(rows):
-            raise LayerlensError(
-                f"Layer {name} was declared to hold probabilities, but not every row is non-negative and sums to 1."
-            )
-        if not declared and are_probabilities(rows):
-            raise LayerlensError(
-                f"Every row of layer {name} is non-negative and sums to 1, so it holds probabilities, not logits. "
-                "Declare that with --probabilities (probabilities=True in Python)."
-            )
 
 
 def as_names(values: Any, count: int, what: str, default: str) -> tuple[str, ...]:
@@ -87,13 +31,26 @@ def labels_among(values: Any, count: int, classes: tuple[str, ...]) -> np.ndarra
     if column.dtype.kind not in "OSU":
         return as_labels(column, count, len(classes))
     names, inverse = np.unique(_as_text(column), return_inverse=True)
-    label_of = dict.fromkeys(("", "None", "nan", "<NA>", "-1", "-100"), UNLABELLED)
-    label_of |= {name: label for label, name in enumerate(classes)}
-    if unknown := [name for name in names.tolist() if name not in label_of]:
+    label_of = dict.fromkeys(NO_LABEL, UNLABELLED)
+    found = find_labels(names.tolist(), label_of | label_lookup(classes))
+    if unknown := [name for name, label in zip(names.tolist(), found, strict=True) if label is None]:
         raise LayerlensError(
-            f"The label {unknown[0]!r} is not a class name. Give `classes`, the names in the order of the logits."
+            f"The label {unknown[0]!r} is not a class name. Give the names, in the order of the logits, with --classes."
         )
-    return np.array([label_of[name] for name in names], np.int64)[inverse]
+    return np.array(found, np.int64)[inverse]
+
+
+def classes_in(*columns: np.ndarray) -> list[str]:
+    """With no logits to count them, the classes are those that the predictions and labels show."""
+    if any(column.dtype.kind in "OSU" for column in columns):
+        names = sorted({name for column in columns for name in np.unique(_as_text(column)).tolist()} - set(NO_LABEL))
+        if all(column.dtype.kind in "OSU" for column in columns):
+            return sorted({name.casefold(): name for name in names}.values())
+        odd = next((name for name in names if not name.removesuffix(".0").isdecimal()), names[0])
+        raise LayerlensError(f"Predictions and labels must both be numbers or both be names, but one is {odd!r}.")
+    highest = max(int(as_labels(column.reshape(-1), None, None).max()) for column in columns)
+    require_within_limit("classes", highest + 1)
+    return list(map(str, range(max(2, highest + 1))))
 
 
 def as_ids(values: Any, count: int) -> np.ndarray:

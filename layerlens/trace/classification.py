@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from layerlens.analysis import transforms
+from layerlens.analysis.calibration import as_fractions
 from layerlens.analysis.inputs import UNLABELLED, BrokenLogits, as_array, as_column
 from layerlens.analysis.parallel import thread_map
 from layerlens.analysis.softmax import Readings, read_softmax
@@ -20,7 +21,7 @@ from layerlens.store.files import digest, read_parquet
 from layerlens.store.logits import Block, blocks_over, open_logits, write_logits
 from layerlens.store.predictions import read_predictions, tidy, write_predictions
 from layerlens.store.runs import MANIFEST, read_manifest
-from layerlens.trace import arrays
+from layerlens.trace import arrays, outputs
 from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
 from layerlens.trace.base import BaseTrace
 
@@ -32,6 +33,26 @@ Result = TypeVar("Result")
 BlockFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # Takes the logits of the first few layers, and their Laplace variances.
 Pointwise = Callable[[np.ndarray, Any], np.ndarray]
+
+
+def _count(*per_sample: Any) -> int | None:
+    return next((len(as_column(given, None, "labels")) for given in per_sample if given is not None), None)
+
+
+def _sample_fields(
+    shape: tuple[int, ...], labels: Any, split: Any, cost: Any, layers: Any, classes: Any, ids: Any, seed: int
+) -> dict[str, Any]:
+    depth, count, width = shape
+    ids, classes = arrays.as_ids(ids, count), arrays.as_names(classes, width, "class", "{}")
+    return {
+        "ids": ids,
+        "split": arrays.as_split(split, ids, seed),
+        "layers": arrays.as_names(layers, depth, "layer", "L{}"),
+        "costs": arrays.as_costs(cost, depth),
+        "labels": arrays.labels_among(labels, count, classes),
+        "classes": classes,
+        "provenance": {"seed": seed},
+    }
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -67,43 +88,62 @@ class Trace(BaseTrace):
         classes: Any = None,
         ids: Any = None,
         probabilities: bool = False,
-        order: arrays.Order | None = None,
+        raw: bool = True,
+        order: outputs.Order | None = None,
         seed: int = 0,
     ) -> "Trace":
         """A trace from NumPy arrays or torch tensors. The logits are not copied, so leave them unchanged.
 
         `logits` has shape (layers, samples, classes); samples first is recognised by the labels' length.
         `split` is `cal` or `test` per sample, by default a seeded half each. `cost` is cumulative, per layer.
+        `probabilities=True` declares probabilities, and `raw=False` log-probabilities, which are also recognised.
         """
-        per_sample = next((given for given in (labels, ids) if given is not None), None)
-        count = None if per_sample is None else len(as_column(per_sample, None, "labels"))
-        values = arrays.layers_first(logits, count, order)
-        depth, count, width = values.shape
-        layer_names = arrays.as_names(layers, depth, "layer", "L{}")
-        class_names = arrays.as_names(classes, width, "class", "{}")
-        arrays.check_probabilities(values, layer_names, probabilities)
-
-        def read(rows: np.ndarray) -> np.ndarray:
-            picked = np.take(values, rows, axis=1) if values.flags.c_contiguous else values[:, rows]
-            with np.errstate(divide="ignore", over="ignore"):
-                return np.ascontiguousarray(np.log(picked, dtype=float) if probabilities else picked, np.float32)
-
-        sample_ids = arrays.as_ids(ids, count)
-        splits = arrays.as_split(split, sample_ids, seed)
-        trace = cls(
-            ids=sample_ids,
-            split=splits,
-            layers=layer_names,
-            costs=arrays.as_costs(cost, depth),
-            labels=arrays.labels_among(labels, count, class_names),
-            classes=class_names,
-            blocks=blocks_over(splits, depth * width, read),
-            raw=not (probabilities or any(arrays.are_probabilities(layer, logs=True) for layer in values)),
-            provenance={"seed": seed},
-        )
-        for name in np.unique(splits):
+        values = outputs.logit_layers(logits, _count(labels, ids), order)
+        fields = _sample_fields((len(values), *values[0].shape), labels, split, cost, layers, classes, ids, seed)
+        outputs.check_probabilities(values, fields["layers"], probabilities)
+        read = partial(outputs.take_rows, values, logarithm=probabilities)
+        raw = raw and not (probabilities or any(outputs.are_probabilities(layer, logs=True) for layer in values))
+        trace = cls(**fields, blocks=blocks_over(fields["split"], len(values) * values[0].shape[1], read), raw=raw)
+        for name in np.unique(trace.split):
             trace.readings(str(name))  # Broken logits are refused now, not in the middle of an analysis.
         return trace
+
+    @classmethod
+    def from_predictions(
+        cls,
+        prediction: Any,
+        confidence: Any,
+        labels: Any = None,
+        split: Any = None,
+        cost: Any = None,
+        *,
+        layers: Any = None,
+        classes: Any = None,
+        ids: Any = None,
+        order: outputs.Order | None = None,
+        seed: int = 0,
+    ) -> "Trace":
+        """A trace with no logits, from arrays of shape (layers, samples). What needs logits is left out of it."""
+        count = _count(labels, ids)
+        predicted = np.stack(outputs.per_layer(prediction, 1, count, order, "predictions"))
+        sure = np.stack(outputs.per_layer(confidence, 1, count, order, "confidences"))
+        if classes is None:
+            classes = arrays.classes_in(predicted, *([] if labels is None else [as_array(labels)]))
+        fields = _sample_fields((*predicted.shape, len(classes)), labels, split, cost, layers, classes, ids, seed)
+        readings = Readings.empty(*predicted.shape)
+        readings.prediction.flat[:] = arrays.labels_among(predicted.ravel(), predicted.size, fields["classes"])
+        readings.confidence.flat[:] = as_fractions(sure.ravel(), predicted.size, "the confidences")
+        if (readings.prediction < 0).any():
+            raise LayerlensError(f"Sample {fields['ids'][(readings.prediction < 0).any(axis=0)][0]} has no prediction.")
+        readings.label_rank[:] = np.where(fields["labels"] < 0, -1, readings.prediction != fields["labels"])
+        for unknown in (readings.entropy, readings.margin, readings.label_logprob, readings.brier):
+            unknown[:] = np.nan
+        return cls(
+            **fields,
+            blocks=(),
+            raw=False,
+            known_readings=lambda name: readings.select(np.s_[:, fields["split"] == name]),
+        )
 
     def __repr__(self) -> str:
         return self._describe(f"{len(self.classes):,} classes")
@@ -125,6 +165,7 @@ class Trace(BaseTrace):
                 where = f"sample {self.ids[block.rows[sample]]} at layer {self.layers[layer]}"
                 raise BrokenLogits(error.row, where) from None
 
+        self.require_logits()
         listed = among if isinstance(among, list) else [b for b in self.blocks if among in (None, b.split)]
         return thread_map(apply, listed)
 
@@ -165,6 +206,7 @@ class Trace(BaseTrace):
 
     def temperatures(self) -> list[TemperatureFit]:
         """One per layer, fitted on `cal`."""
+        self.require_logits()
         self.required_rows("cal", labelled=True)
 
         def read(block: Block) -> tuple[np.ndarray, np.ndarray]:
@@ -179,6 +221,7 @@ class Trace(BaseTrace):
         def read(block: Block) -> np.ndarray:
             return apply(block.read(), block.rows)
 
+        self.require_logits()
         blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
         provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
         unstored: dict[str, Any] = {
@@ -254,7 +297,12 @@ class Trace(BaseTrace):
         apply = partial(transforms.laplace, directions=directions, temperature=temperature)
         return self._pointwise(("laplace", draws, temperature, seed), apply, posterior.variance)
 
+    def require_logits(self) -> None:
+        if not self.blocks:
+            raise NotApplicable("it needs logits, and this trace has only predictions and confidences")
+
     def require_raw(self, method: str) -> None:
+        self.require_logits()
         if not self.raw:
             raise NotApplicable(f"{method} needs raw logits, and this trace holds probabilities or their logs")
 
@@ -284,14 +332,17 @@ class Trace(BaseTrace):
             checksums.append(zlib.crc32(np.ascontiguousarray(logits).data))
             return block, logits
 
-        logit_parts = write_logits(folder, keys["sample_id"].combine_chunks(), self.map_blocks(prepare))
+        blocks = self.map_blocks(prepare) if self.blocks else ()
+        logit_parts = write_logits(folder, keys["sample_id"].combine_chunks(), blocks)
         parts = {"logits": logit_parts, "predictions": write_predictions(folder, keys, readings._asdict())}
         if self.posterior:
             self.posterior().write(folder)
         if self.thumbnails:
             write_thumbnails(self.thumbnails(), folder)
         has = {"has_posterior": bool(self.posterior), "has_thumbnails": bool(self.thumbnails)}
-        return {"classes": self.classes, "raw": self.raw, "parts": parts, **has}, digest(sorted(checksums), self.labels)
+        return {"classes": self.classes, "raw": self.raw, "parts": parts, **has}, digest(
+            sorted(checksums), self.labels, readings.prediction, readings.confidence
+        )
 
     @classmethod
     def open(cls, run: Path, manifest: dict[str, Any]) -> Self:
@@ -310,7 +361,7 @@ class Trace(BaseTrace):
             **fields,
             labels=samples["label"].to_numpy(),
             classes=tuple(manifest["classes"]),
-            blocks=open_logits(run, parts["logits"], fields["split"], shape[0]),
+            blocks=open_logits(run, parts["logits"], fields["split"], shape[0]) if parts["logits"] else (),
             raw=manifest["raw"],
             baseline=Baseline(*baseline) if baseline else None,
             posterior=partial(Posterior.read, run) if manifest["has_posterior"] else None,

@@ -52,7 +52,7 @@ class RegressionTrace(BaseTrace):
 
     def _write_outputs(self, folder: Path) -> tuple[dict[str, Any], str]:
         parts = write_predictions(folder, self._key_columns(), self._per_layer())
-        checksum = digest(*map(np.ascontiguousarray, (self.targets, self.mean, self.variance)))
+        checksum = digest(self.targets, self.mean, self.variance)
         return {"noise": self.noise.tolist(), "parts": {"predictions": parts}}, checksum
 
     @classmethod
