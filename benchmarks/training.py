@@ -55,8 +55,12 @@ def plain(architecture):
     return rate(step, 64, device)
 
 
-if __name__ == "__main__":
+def main(*architectures):
     with ProcessPoolExecutor(1, multiprocessing.get_context("spawn"), max_tasks_per_child=1) as pool:
-        for name in sys.argv[1:] or ["msdnet-small", "msdnet-large", "vit-small"]:
+        for name in architectures or ["msdnet-small", "msdnet-large", "vit-small"]:
             mine, theirs = (pool.submit(loop, name).result() for loop in (ours, plain))
             print(f"{name}: layerlens {mine:.0f} images/s, plain loop {theirs:.0f}: {mine / theirs:.2f}x")
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,7 +1,7 @@
 """Prediction sets and intervals for the samples of a trace, fitted on its `cal` split."""
 
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,7 @@ from layerlens.trace import BaseTrace, RegressionTrace, Trace
 SET_METHODS: dict[str, Callable[[CalibrationPasses, float], SetRule]] = {
     "avcs": avcs.fit_avcs,
     "raps": conformal.fit_raps,
-    "raps-intersected": conformal.fit_raps_intersected,
+    "raps-intersected": conformal.fit_raps,
     "nested": conformal.fit_nested,
 }
 INTERVAL_METHODS = ("avcs", "bayes", "bayes-intersected", "nested")
@@ -57,7 +57,7 @@ class PredictionSets:
 
     def mask(self, split: str | None = "test") -> np.ndarray:
         """Booleans of shape (layers, samples, classes): whether the class is in the set."""
-        return self.trace.assemble(lambda logits, rows: self.rule.members(logits, self.keys[rows]), split, bool)
+        return self.trace.assemble(lambda logits, rows: self.rule.sets(logits, self.keys[rows]), split, bool)
 
     def frame(self, sample_ids: Iterable[Any] | None = None) -> pd.DataFrame:
         """One row per sample and layer, with the names of the classes in its set. By default, all of `test`."""
@@ -80,7 +80,7 @@ class PredictionSets:
 
         def of_block(block: Block, logits: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
             here = wanted[block.rows]
-            return block.rows[here], self.rule.members(logits[:, here], self.keys[block.rows[here]])
+            return block.rows[here], self.rule.sets(logits[:, here], self.keys[block.rows[here]])
 
         return self.trace.map_blocks(of_block, [block for block in self.trace.blocks if wanted[block.rows].any()])
 
@@ -120,8 +120,9 @@ def fit_sets(trace: Trace, method: str, alpha: float, seed: int) -> PredictionSe
     require_choice("method", method, SET_METHODS)
     if method == "avcs":
         trace.require_raw("AVCS")
-    rule = trace.cached(("sets", method, alpha, seed), lambda: SET_METHODS[method](_calibration(trace, seed), alpha))
-    return PredictionSets(trace, rule, _keys(trace, seed))
+    fit, cal = SET_METHODS[method], trace.cached(("calibration passes", seed), lambda: _calibration(trace, seed))
+    rule = trace.cached((fit, alpha, seed), lambda: fit(cal, alpha))
+    return PredictionSets(trace, replace(rule, intersect=method.endswith("-intersected")), _keys(trace, seed))
 
 
 def fit_intervals(trace: RegressionTrace, method: str, alpha: float, sequences: int, seed: int) -> PredictionIntervals:

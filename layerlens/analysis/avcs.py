@@ -9,8 +9,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from layerlens.analysis.conformal import CalibrationPasses, SetRule, at_label, require_enough
+from layerlens.analysis.parallel import map_tiles
 from layerlens.analysis.seeding import gamma, mix
-from layerlens.analysis.softmax import MASKED, row_dot
+from layerlens.analysis.softmax import count_true, row_sum
 from layerlens.errors import NotApplicable
 
 STEP = 0.5
@@ -23,13 +24,14 @@ Setting = tuple[float, float]
 
 
 def _concentration(logits: np.ndarray, shift: float, tau: float) -> np.ndarray:
-    shifted = np.maximum(logits + np.float32(shift), MASKED)
-    return shifted * (shifted >= tau)
+    return np.where(logits >= np.float32(tau - shift), logits + np.float32(shift), 0)
 
 
 def _total(logits: np.ndarray, shift: float, tau: float) -> np.ndarray:
-    shifted = np.maximum(logits + np.float32(shift), MASKED)
-    return row_dot(shifted, (shifted >= tau).astype(np.float32))
+    """Each row's summed concentration: tau for every class that is in, and whatever each has above that."""
+    cut = np.float32(tau - shift)
+    inside = count_true(logits >= cut)
+    return row_sum(np.maximum(logits, cut) - cut) + inside * np.float32(tau)
 
 
 def _lumped(total: np.ndarray, keys: np.ndarray) -> np.ndarray:
@@ -37,22 +39,26 @@ def _lumped(total: np.ndarray, keys: np.ndarray) -> np.ndarray:
     return gamma(np.maximum(total, 1), mix(keys, 0)) * (total > 0.5)
 
 
-def _label_log_ratio(logits: np.ndarray, labels: np.ndarray, keys: np.ndarray, setting: Setting) -> np.ndarray:
-    """One exit's factor in log R for each sample's label: infinite if the label is out."""
-    own, total = _concentration(at_label(logits, labels), *setting), _total(logits, *setting)
-    drawn = gamma(np.maximum(own, 1), mix(keys, labels + 1))
-    ratio = np.maximum(own, 1) / np.maximum(total, 1) * (drawn + _lumped(total - own, keys)) / drawn
-    return np.where(own > 0, np.log(ratio), np.inf)
+def _log_ratios(
+    cal: CalibrationPasses, label_logits: np.ndarray, settings: Sequence[Sequence[Setting]]
+) -> list[np.ndarray]:
+    """For each layer, its factor in the label's log R under each of its settings, of shape (settings, samples).
 
+    It is infinite where the label is out.
+    """
+    jobs = [(layer, setting) for layer, of_layer in enumerate(settings) for setting in of_layer]
+    total = cal.gather(lambda logits, *_: np.array([_total(logits[layer], *setting) for layer, setting in jobs]))
+    own = np.array([_concentration(label_logits[layer], *setting) for layer, setting in jobs])
+    keys = mix(cal.keys, np.array([layer for layer, _ in jobs])[:, None])
 
-def _log_ratios(cal: CalibrationPasses, settings: Sequence[Sequence[Setting]]) -> list[np.ndarray]:
-    """For each layer, the label's log ratio (settings, samples) under each of that layer's settings."""
+    def of_tile(tile: slice) -> np.ndarray:
+        mine, all_in = np.maximum(own[tile], 1), np.maximum(total[tile], 1)
+        drawn = gamma(mine, mix(keys[tile], cal.labels + 1))
+        ratio = mine / all_in * (drawn + _lumped(total[tile] - own[tile], keys[tile])) / drawn
+        return np.where(own[tile] > 0, np.log(ratio), np.inf)
 
-    def of_block(logits: np.ndarray, labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        jobs = ((layer, setting) for layer, of_layer in enumerate(settings) for setting in of_layer)
-        return np.array([_label_log_ratio(logits[at], labels, mix(keys, at), setting) for at, setting in jobs])
-
-    return np.split(cal.gather(of_block), np.cumsum([len(of_layer) for of_layer in settings[:-1]], dtype=int))
+    ratios = np.concatenate(map_tiles(of_tile, len(jobs), 4 * len(cal.keys)))
+    return np.split(ratios, np.cumsum([len(of_layer) for of_layer in settings[:-1]], dtype=int))
 
 
 def _covers(log_ratios: Sequence[np.ndarray] | np.ndarray, alpha: float) -> bool:
@@ -67,7 +73,7 @@ def _highest_cut(label_logits: np.ndarray, alpha: float) -> float:
 
 def _smallest_shift(cal: CalibrationPasses, label_logits: np.ndarray, alpha: float) -> float:
     def first_covering(shifts: np.ndarray) -> int | None:
-        ratios = np.array(_log_ratios(cal, [[(shift, 1.0) for shift in shifts]] * cal.layers))
+        ratios = np.array(_log_ratios(cal, label_logits, [[(shift, 1.0) for shift in shifts]] * cal.layers))
         return next((at for at in range(len(shifts)) if _covers(ratios[:, at], alpha)), None)
 
     least = max(0.0, 1 - _highest_cut(label_logits.min(axis=0), alpha))
@@ -82,14 +88,15 @@ def _smallest_shift(cal: CalibrationPasses, label_logits: np.ndarray, alpha: flo
 
 def fit_avcs(cal: CalibrationPasses, alpha: float) -> SetRule:
     require_enough(len(cal.labels), alpha)
+    cal = cal.sample
     label_logits = cal.gather(lambda logits, labels, _: at_label(logits, labels))
     shift = _smallest_shift(cal, label_logits, alpha)
-    survives = label_logits.min(axis=0) + np.float32(shift) >= 1
+    survives = label_logits.min(axis=0) >= np.float32(1 - shift)
     candidates = []
     for layer in label_logits:
         room = _highest_cut(np.where(survives, layer, -np.inf), alpha) + shift - 1
         candidates.append([(shift, 1 + STEP * step) for step in range(int(np.clip(room / STEP, 0, MAX_STEPS)) + 1)])
-    ratios = _log_ratios(cal, candidates)
+    ratios = _log_ratios(cal, label_logits, candidates)
     current, taus = np.array([of_layer[0] for of_layer in ratios]), [1.0] * cal.layers
     for layer, of_layer in enumerate(ratios):
         for step in range(1, len(of_layer)):
@@ -105,17 +112,26 @@ def members(logits: np.ndarray, keys: np.ndarray, shift: float, taus: Sequence[f
     """The running intersection of the sets, as a mask of the logits' shape."""
     _, samples, classes = logits.shape
     mask = np.zeros((len(logits), samples * classes), bool)
-    alive = np.flatnonzero(logits[0] + np.float32(shift) >= taus[0])
-    log_ratio = np.zeros(len(alive), np.float32)
+    alive = np.flatnonzero(logits[0] >= np.float32(taus[0] - shift))
+    log_ratio, starts = np.zeros(len(alive), np.float32), np.arange(samples + 1) * classes
     for layer, tau in enumerate(taus):
-        own = _concentration(logits[layer].reshape(-1)[alive], shift, tau)
-        alive, log_ratio, own = alive[own > 0], log_ratio[own > 0], own[own > 0]
-        (sample, label), layer_keys = np.divmod(alive, classes), mix(keys, layer)
-        drawn, total = gamma(own, mix(layer_keys[sample], label + 1)), _total(logits[layer], shift, tau)
-        others = _lumped(total - np.bincount(sample, own, samples), layer_keys)
-        drawn_total = np.bincount(sample, drawn, samples) + others
-        log_ratio += np.log(own / drawn * (drawn_total / np.maximum(total, 1))[sample])
-        inside = log_ratio <= -np.log(alpha)
+        own = _concentration(logits[layer].reshape(-1).take(alive), shift, tau)
+        if len(kept := np.flatnonzero(own)) < len(alive):
+            alive, log_ratio, own = alive.take(kept), log_ratio.take(kept), own.take(kept)
+        # `alive` ascends, so each sample's classes are one stretch of it.
+        counts = np.diff(np.searchsorted(alive, starts))
+        layer_keys, total = mix(keys, layer), _total(logits[layer], shift, tau)
+        drawn = gamma(own, mix(np.repeat(layer_keys, counts), alive - np.repeat(starts[:-1] - 1, counts)))
+        drawn_total = _sums(drawn, counts) + _lumped(total - _sums(own, counts), layer_keys)
+        log_ratio += np.log(own / drawn * np.repeat((drawn_total / np.maximum(total, 1)).astype(np.float32), counts))
+        inside = log_ratio <= np.float32(-np.log(alpha))
         alive, log_ratio = alive[inside], log_ratio[inside]
         mask[layer, alive] = True
     return mask.reshape(logits.shape)
+
+
+def _sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """Of consecutive stretches of these lengths."""
+    sums = np.zeros(len(counts))
+    sums[counts > 0] = np.add.reduceat(values, (np.cumsum(counts) - counts)[counts > 0], dtype=float)
+    return sums

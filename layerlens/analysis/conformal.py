@@ -1,15 +1,17 @@
 """Split-conformal prediction sets: RAPS at each exit, and nested sets that hold at all exits at once."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fractions import Fraction
+from functools import cached_property
 from math import ceil
 from typing import Any
 
 import numpy as np
 
+from layerlens.analysis.parallel import TILE_VALUES, spans, thread_map
 from layerlens.analysis.seeding import mix, uniform
-from layerlens.analysis.softmax import log_softmax
+from layerlens.analysis.softmax import count_true, log_softmax, row_sum, softmax
 from layerlens.analysis.temperature import fit_temperature
 from layerlens.errors import LayerlensError, NotApplicable
 
@@ -17,26 +19,67 @@ RAPS_PENALTY, RAPS_FREE_RANKS = 0.01, 5
 # The weight of the earlier exits in a nested score, and how much sooner an early exit lets a class go.
 NESTED_MEMORY, NESTED_URGENCY = 0.2, 0.75
 SHAPING_SHARE, SHAPING_MIN, SHAPING_MAX, SHAPING_VALUES = 0.2, 50, 1000, 1 << 24
+SAMPLE_MIN, SAMPLE_VALUES = 2000, 1 << 25
 
 # From a block's logits (layers, samples, classes) and its samples' keys, to a mask of the logits' shape.
 Members = Callable[[np.ndarray, np.ndarray], np.ndarray]
 
 
+# From a block's logits, labels and keys, to an array whose axis 1 is the samples.
+OfBlock = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
+
+
 @dataclass(frozen=True)
 class CalibrationPasses:
-    """The labelled calibration samples. `gather(f)` joins f(logits, labels, keys) of each block on axis 1."""
+    """The labelled calibration samples. `gather` is one pass over their logits, which joins each block's result."""
 
-    gather: Callable[[Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]], np.ndarray]
+    gather: Callable[[OfBlock], np.ndarray]
     labels: np.ndarray
     keys: np.ndarray
     layers: int
     classes: int
 
+    def first(self, count: int) -> "CalibrationPasses":
+        """A seeded `count` of the samples: those with the lowest keys."""
+        if count >= len(self.keys):
+            return self
+        cutoff = np.partition(self.keys, count)[count]
+
+        def gather(function: OfBlock) -> np.ndarray:
+            return self.gather(
+                lambda z, labels, keys: function(z[:, (kept := keys < cutoff)], labels[kept], keys[kept])
+            )
+
+        return replace(self, gather=gather, labels=self.labels[self.keys < cutoff], keys=self.keys[self.keys < cutoff])
+
+    @cached_property
+    def sample(self) -> "CalibrationPasses":
+        """For searches that take many passes: all the samples, or a few thousand if they are wide. Held in memory
+        if that is small."""
+        width = self.layers * self.classes
+        few = self.first(max(SAMPLE_MIN, SAMPLE_VALUES // width))
+        if len(few.keys) * width > SAMPLE_VALUES:
+            return few
+        logits, blocks = few.gather(lambda z, *_: z), spans(len(few.keys), 4 * TILE_VALUES // self.classes)
+
+        def gather(function: OfBlock) -> np.ndarray:
+            parts = thread_map(lambda rows: function(logits[:, rows], few.labels[rows], few.keys[rows]), blocks)
+            return np.concatenate(list(parts), axis=1)
+
+        return replace(few, gather=gather)
+
 
 @dataclass(frozen=True)
 class SetRule:
+    """With `intersect`, the sets are those of `members`, each cut down to what all the earlier ones hold."""
+
     members: Members
     settings: dict[str, Any]
+    intersect: bool = False
+
+    def sets(self, logits: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        mask = self.members(logits, keys)
+        return running_intersection(mask) if self.intersect else mask
 
 
 def at_label(values: np.ndarray, labels: np.ndarray) -> np.ndarray:
@@ -71,31 +114,39 @@ def require_enough(count: int, alpha: float) -> None:
         raise NotApplicable(f"coverage {1 - alpha:g} needs {needed:,} labelled `cal` samples, and there are {count:,}")
 
 
-def _raps_scores(logits: np.ndarray, keys: np.ndarray, layer: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """One layer's probabilities, the same in descending order, and the score at each place of that order."""
-    probabilities = np.exp(log_softmax(logits))
-    ordered = np.sort(probabilities, axis=1)[:, ::-1]
-    penalty = RAPS_PENALTY * np.maximum(np.arange(1, logits.shape[1] + 1, dtype=np.float32) - RAPS_FREE_RANKS, 0)
-    return (probabilities, ordered, ordered.cumsum(axis=1) - uniform(mix(keys, layer))[:, None] * ordered + penalty)
+def _raps_score(mass_through: np.ndarray, own: np.ndarray, above: np.ndarray, draw: np.ndarray) -> np.ndarray:
+    """For a class of probability `own` with `above` classes before it, which hold `mass_through` along with it."""
+    return (
+        mass_through
+        - draw * own
+        + np.float32(RAPS_PENALTY) * np.maximum(above + 1 - RAPS_FREE_RANKS, 0, dtype=np.float32)
+    )
 
 
 def fit_raps(cal: CalibrationPasses, alpha: float) -> SetRule:
     """Equally probable classes share the first one's place, so they are in or out together."""
     require_enough(len(cal.labels), alpha)
 
-    def label_score(logits: np.ndarray, labels: np.ndarray, keys: np.ndarray, layer: int) -> np.ndarray:
-        probabilities, _, scores = _raps_scores(logits, keys, layer)
-        return at_label(scores, (probabilities > at_label(probabilities, labels)[:, None]).sum(axis=1))
+    def label_score(logits: np.ndarray, labels: np.ndarray, keys: np.ndarray) -> np.ndarray:
+        probabilities = softmax(logits)
+        own = at_label(probabilities, labels)
+        before = probabilities > own[:, None]
+        return _raps_score(row_sum(probabilities * before) + own, own, count_true(before), uniform(keys))
 
-    scores = cal.gather(lambda z, y, keys: np.array([label_score(z[at], y, keys, at) for at in range(len(z))]))
+    scores = cal.gather(lambda z, y, keys: np.array([label_score(z[at], y, mix(keys, at)) for at in range(len(z))]))
     thresholds = [conformal_threshold(layer, alpha) for layer in scores]
 
     def members(logits: np.ndarray, keys: np.ndarray) -> np.ndarray:
         mask = np.empty(logits.shape, bool)
         for layer, threshold in enumerate(thresholds):
-            probabilities, ordered, scores = _raps_scores(logits[layer], keys, layer)
-            size = (scores <= threshold).sum(axis=1)
-            mask[layer] = probabilities >= np.where(size > 0, at_label(ordered, size - 1), np.inf)[:, None]
+            probabilities = softmax(logits[layer])
+            # Past this rank, the penalty alone is over the threshold.
+            top = np.sort(probabilities, axis=1)[:, ::-1][:, : int(threshold / RAPS_PENALTY) + RAPS_FREE_RANKS + 1]
+            scores = _raps_score(top.cumsum(axis=1), top, np.arange(top.shape[1]), uniform(mix(keys, layer))[:, None])
+            size = count_true(scores <= threshold)
+            np.greater_equal(
+                probabilities, np.where(size > 0, at_label(top, size - 1), np.inf)[:, None], out=mask[layer]
+            )
         return mask
 
     return SetRule(members, {"thresholds": thresholds})
@@ -122,14 +173,14 @@ def fit_nested(cal: CalibrationPasses, alpha: float) -> SetRule:
     """A seeded part of the samples fits temperatures for the score, and only the others set the threshold."""
     require_enough(len(cal.labels), alpha)
     count = min(int(len(cal.labels) * SHAPING_SHARE), SHAPING_MAX, SHAPING_VALUES // (cal.layers * cal.classes))
-    temperatures, cutoff = np.ones(cal.layers), np.uint64(0)
+    temperatures, shapes = np.ones(cal.layers), np.zeros(len(cal.keys), bool)
     if count >= SHAPING_MIN and _rank(len(cal.labels) - count, alpha) <= len(cal.labels) - count:
-        cutoff = np.partition(cal.keys, count)[count]
-        shaping = cal.gather(lambda logits, _, keys: logits[:, keys < cutoff])
-        fits = [fit_temperature(layer, cal.labels[cal.keys < cutoff]) for layer in shaping]
+        shaping = cal.sample.first(count)
+        fits = list(thread_map(lambda layer: fit_temperature(layer, shaping.labels), shaping.gather(lambda z, *_: z)))
         temperatures = np.array([1.0 if fit.at_bound else fit.temperature for fit in fits])
+        shapes = cal.keys <= shaping.keys.max()
     scores = cal.gather(lambda logits, labels, _: at_label(_nested_scores(logits, temperatures)[-1:], labels))
-    threshold = conformal_threshold(scores[0, cal.keys >= cutoff], alpha)
+    threshold = conformal_threshold(scores[0, ~shapes], alpha)
     settings = {"threshold": threshold, "temperatures": temperatures.tolist()}
     return SetRule(lambda logits, _: _nested_scores(logits, temperatures) <= threshold, settings)
 
@@ -139,8 +190,3 @@ def running_intersection(mask: np.ndarray) -> np.ndarray:
     for layer in range(1, len(result)):
         result[layer] &= result[layer - 1]
     return result
-
-
-def fit_raps_intersected(cal: CalibrationPasses, alpha: float) -> SetRule:
-    plain = fit_raps(cal, alpha)
-    return SetRule(lambda logits, keys: running_intersection(plain.members(logits, keys)), plain.settings)

@@ -41,7 +41,7 @@ def seeded_share(ids: np.ndarray, share: float, seed: int, purpose: str) -> np.n
 
 def uniform(keys: np.ndarray) -> np.ndarray:
     """One float32 in (0, 1) per key."""
-    return ((keys >> np.uint64(41)).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)
+    return ((keys >> np.uint64(41)).astype(np.int32).astype(np.float32) + np.float32(0.5)) * np.float32(2.0**-23)
 
 
 def normal(keys: np.ndarray) -> np.ndarray:
@@ -55,10 +55,15 @@ def gamma(shape: np.ndarray, keys: np.ndarray) -> np.ndarray:
     centre = shape.astype(np.float32) - np.float32(1 / 3)
     draw = normal(keys)
     root = 1 + draw / np.sqrt(9 * centre)
-    cube = np.maximum(root * root * root, np.float32(1e-30))
-    # float64, because the terms cancel when the shape is large.
-    slack = centre * (1 - cube.astype(float) + np.log(cube, dtype=float)) + draw * draw / 2
-    result = centre * cube
-    if (again := np.nonzero((root <= 0) | (np.log(uniform(mix(keys, 1))) >= slack)))[0].size:
+    result = centre * root * root * root
+    # The key's last 18 bits are unused so far. Their quick test accepts nine draws in ten.
+    chance = ((keys & np.uint64(2**18 - 1)).astype(np.int32).astype(np.float32) + np.float32(0.5)) * np.float32(
+        2.0**-18
+    )
+    doubtful = np.nonzero(chance >= 1 - np.float32(0.0331) * np.square(np.square(draw)))
+    # In float64, because the terms cancel when the shape is large.
+    cube = np.maximum(root[doubtful], 1e-30, dtype=float) ** 3
+    rejected = np.log(chance[doubtful]) >= centre[doubtful] * (1 - cube + np.log(cube)) + draw[doubtful] ** 2 / 2
+    if (again := tuple(axis[rejected] for axis in doubtful))[0].size:
         result[again] = gamma(shape[again], mix(keys[again], 2))
     return result

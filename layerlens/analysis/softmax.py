@@ -150,3 +150,9 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
 
     map_tiles(normalise, *flat.shape)
     return result.reshape(logits.shape)
+
+
+def softmax(logits: np.ndarray) -> np.ndarray:
+    """Probabilities of one block of (samples, classes), in float32."""
+    _, odds = gaps_to_top(logits, slice(0, None))
+    return np.multiply(np.exp(odds, out=odds), 1 / row_sum(odds)[:, None], out=odds)

@@ -3,7 +3,7 @@
 import numpy as np
 
 from layerlens.analysis.parallel import map_tiles
-from layerlens.analysis.softmax import gaps_to_top, log_softmax, row_sum, top_label
+from layerlens.analysis.softmax import gaps_to_top, row_sum, softmax, top_label
 
 _TINY = np.finfo(np.float32).tiny
 
@@ -47,8 +47,8 @@ def ensemble(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The log of the weighted mean of the probabilities so far."""
     result, total = np.empty(logits.shape, np.float32), np.zeros(logits.shape[1:], np.float32)
     for layer, share in enumerate((weights / weights.sum()).astype(np.float32)):
-        probabilities = log_softmax(logits[layer])
-        total += np.multiply(np.exp(probabilities, out=probabilities), share, out=probabilities)
+        probabilities = softmax(logits[layer])
+        total += np.multiply(probabilities, share, out=probabilities)
         np.log(np.maximum(total, _TINY), out=result[layer])
     return result
 

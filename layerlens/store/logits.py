@@ -76,13 +76,10 @@ def open_logits(run: Path, parts: Iterable[str], split: np.ndarray, layers: int)
     blocks = []
     for name in SPLITS:
         rows, start = np.flatnonzero(split == name), 0
-        for path in (run / part for part in parts if Path(part).name.startswith(name)):
-            with reading(path):
-                metadata, identity = pq.read_metadata(path), _identity(path)
-            for group in range(metadata.num_row_groups):
-                count = metadata.row_group(group).num_rows // layers
-                read = partial(_read_group, path, identity, metadata, group, (layers, count, -1))
-                blocks.append(Block(name, rows[start : start + count], read))
+        for part in (_Part(run / part) for part in parts if Path(part).name.startswith(name)):
+            for group in range(part.metadata.num_row_groups):
+                count = part.metadata.row_group(group).num_rows // layers
+                blocks.append(Block(name, rows[start : start + count], partial(part.read, group, (layers, count, -1))))
                 start += count
         if start != len(rows):
             raise LayerlensError(f"{run / 'logits'} holds {start:,} {name} samples, not {len(rows):,}.")
@@ -94,15 +91,18 @@ def _identity(path: Path) -> tuple[int, int]:
     return status.st_size, status.st_mtime_ns
 
 
-def _read_group(
-    path: Path, identity: tuple[int, int], metadata: pq.FileMetaData, group: int, shape: tuple[int, int, int]
-) -> np.ndarray:
-    # Mapped afresh for each group, because mapped pages count as resident until they are unmapped.
-    with (
-        reading(path),
-        pq.ParquetFile(path, metadata=metadata, memory_map=True, page_checksum_verification=True) as parquet,
-    ):
-        if _identity(path) != identity:
-            raise LayerlensError(f"{path} has changed since the run was loaded. Load it again.")
-        column = parquet.read_row_group(group, [LOGITS.name], use_threads=False).column(0)
-        return column.chunk(0).flatten().to_numpy().reshape(shape)
+class _Part:
+    def __init__(self, path: Path) -> None:
+        with reading(path):
+            self.path, self.metadata, self.identity = path, pq.read_metadata(path), _identity(path)
+        self._verified: set[int] = set()
+
+    def read(self, group: int, shape: tuple[int, int, int]) -> np.ndarray:
+        # Mapped afresh for each group, because mapped pages count as resident until they are unmapped.
+        options = {"memory_map": True, "page_checksum_verification": group not in self._verified}
+        with reading(self.path), pq.ParquetFile(self.path, metadata=self.metadata, **options) as parquet:
+            if _identity(self.path) != self.identity:
+                raise LayerlensError(f"{self.path} has changed since the run was loaded. Load it again.")
+            column = parquet.read_row_group(group, [LOGITS.name], use_threads=False).column(0)
+            self._verified.add(group)
+            return column.chunk(0).flatten().to_numpy().reshape(shape)

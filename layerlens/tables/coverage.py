@@ -30,10 +30,13 @@ def _set_totals(trace: Trace, fitted: list[PredictionSets]) -> np.ndarray:
 
     def of_block(block: Block, logits: np.ndarray) -> list[np.ndarray]:
         labels, totals = trace.labels[block.rows], []
-        for method in fitted:
-            mask = method.rule.members(logits, method.keys[block.rows])
+        shared = {method.rule.members: method.keys[block.rows] for method in fitted}
+        plain = {members: members(logits, keys) for members, keys in shared.items()}
+        common = {members: running_intersection(mask) for members, mask in plain.items()}
+        for rule in (method.rule for method in fitted):
+            mask = (common if rule.intersect else plain)[rule.members]
             size, covered = count_true(mask), at_label(mask, labels) & (labels >= 0)
-            totals.append(_totals(covered, size, count_true(running_intersection(mask)), size == 0))
+            totals.append(_totals(covered, size, count_true(common[rule.members]), size == 0))
         return totals
 
     return np.sum(list(trace.map_blocks(of_block, "test")), axis=0)

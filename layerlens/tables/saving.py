@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 
 import pandas as pd
 
+from layerlens.analysis.policies import POLICIES
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.planning.policy import Policy
 from layerlens.store.derived import current_files, discard_derived, record_files
@@ -59,11 +61,27 @@ def analyze(
         for name, table in wanted.items()
         if table.applies(trace)
     }
+    if isinstance(trace, Trace):
+        _read_transforms(trace, groups, options.get("product") or {})
     analysis = _compute_and_save(jobs, folder, origin, wanted)
     if isinstance(trace, RegressionTrace):
         tried = {wanted[name].group for name in jobs}
         analysis.left_out.update({group: "it is for classifiers" for group in groups if group not in tried})
     return analysis
+
+
+def _read_transforms(trace: Trace, groups: Sequence[str], product: dict[str, Any]) -> None:
+    """The transforms that these groups' tables will ask for share one pass over the logits."""
+    needed: dict[str, list[Callable[[], Trace]]] = {
+        "calibration": [trace.scaled],
+        "policies": [getattr(trace, kind.transform) for kind in POLICIES.values() if kind.transform],
+        "anytime": [partial(trace.product, **product)],
+    }
+    transformed = []
+    for transform in (transform for group in groups for transform in needed.get(group, ())):
+        with suppress(NotApplicable):
+            transformed.append(transform())
+    trace.read_together(list(dict.fromkeys(transformed)), "test")
 
 
 def compare(traces: Sequence[Trace]) -> Analysis:

@@ -1,7 +1,7 @@
 """Trace: the logits of a classifier at each layer."""
 
 import zlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -73,7 +73,8 @@ class Trace(BaseTrace):
     thumbnails: Callable[[], dict[str, bytes]] | None = None
     # A way to the readings of a split that is cheaper than a pass over its logits.
     known_readings: Callable[[str], Readings] | None = None
-    # The transform that made this trace, in a form that a running model can apply.
+    # The transform that made this trace, and the same in a form that a running model can apply.
+    transform: BlockFunction | None = None
     pointwise: Pointwise | None = None
 
     @classmethod
@@ -193,12 +194,27 @@ class Trace(BaseTrace):
         return readings.select(np.s_[:, known]) if labelled and not known.all() else readings
 
     def _read_logits(self, split: str) -> Readings:
+        return self._read_all([lambda logits, _: logits], split)[0]
+
+    def read_together(self, transformed: Sequence["Trace"], split: str) -> None:
+        """Compute the readings of several transforms of this trace in one pass over its logits."""
+        unread = [trace for trace in transformed if ("readings", split) not in trace._cache]
+        functions = [trace.transform for trace in unread if trace.transform]
+        for trace, readings in zip(unread, self._read_all(functions, split) if unread else (), strict=True):
+            trace._cache["readings", split] = readings
+
+    def _read_all(self, functions: Sequence[BlockFunction], split: str) -> list[Readings]:
         rows = self.rows(split)
-        readings = Readings.empty(len(self.layers), len(rows))
-        for block, part in self.map_blocks(lambda block, z: (block, read_softmax(z, self.labels[block.rows])), split):
+        results = [Readings.empty(len(self.layers), len(rows)) for _ in functions]
+
+        def read(block: Block, logits: np.ndarray) -> None:
             start = np.searchsorted(rows, block.rows[0])
-            readings.assign(np.s_[:, start : start + len(block.rows)], part)
-        return readings
+            for function, result in zip(functions, results, strict=True):
+                part = read_softmax(function(logits, block.rows), self.labels[block.rows])
+                result.assign(np.s_[:, start : start + len(block.rows)], part)
+
+        list(self.map_blocks(read, split))
+        return results
 
     def predictions(self) -> "pd.DataFrame":
         """One row per sample and layer, as in RUN/predictions."""
@@ -232,7 +248,7 @@ class Trace(BaseTrace):
             "path": None,
             "id": None,
         }
-        return replace(self, blocks=blocks, provenance=provenance, **unstored | changes)
+        return replace(self, blocks=blocks, provenance=provenance, transform=apply, **unstored | changes)
 
     def _pointwise(
         self, key: tuple[Any, ...], apply: Pointwise, variance: np.ndarray | None = None, **changes: Any

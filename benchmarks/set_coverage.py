@@ -1,6 +1,6 @@
 """Mean coverage and size of the prediction sets over resplits of a run, and the time that they take.
 
-python benchmarks/coverage.py RUN [RESPLITS]
+python benchmarks/set_coverage.py RUN [RESPLITS]
 """
 
 import sys
