@@ -153,6 +153,17 @@ def test_exits_cost_their_blocks_and_the_heads_on_the_way():
     assert (costs.at_exits().tolist(), costs.plain) == ([11, 22], 21)
 
 
+class Backwards(TwoExits):
+    def forward(self, x):
+        return super().forward(x)[::-1]
+
+
+def test_exits_come_in_order_and_the_deepest_output_is_the_plain_models():
+    with pytest.raises(LayerlensError, match="from earliest to last"):
+        TappedModel(Backwards(), (torch.randn(2, 1),))
+    assert list_layers(TwoExits(), taps="blocks.0", shape=(1,))["cost"].item() == 10 / 21
+
+
 def test_bfloat16_stays_close():
     model, images = timm.create_model("test_resnet").eval(), torch.randn(3, 3, 32, 32)
     full, half = (

@@ -1,3 +1,4 @@
+import os
 import signal
 import subprocess
 import sys
@@ -36,6 +37,9 @@ def build():
 """
 
 
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+
+
 def torchrun(ranks, line):
     launcher = [
         sys.executable,
@@ -45,7 +49,13 @@ def torchrun(ranks, line):
         "--local-addr=127.0.0.1",
         f"--nproc-per-node={ranks}",
     ]
-    return subprocess.run([*launcher, "-m", "layerlens", *line.split()], capture_output=True, text=True, timeout=300)
+    return subprocess.run(
+        [*launcher, "-m", "layerlens", *line.split()],
+        capture_output=True,
+        text=True,
+        timeout=300,
+        env=os.environ | LOOPBACK,
+    )
 
 
 def cached(run):

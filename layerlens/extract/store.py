@@ -8,6 +8,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from rich.filesize import decimal
 from torch import Tensor
 
 from layerlens.errors import LayerlensError
@@ -52,12 +53,11 @@ class FeatureStore:
         free = shutil.disk_usage(self.folder).free
         if needed > free:
             raise LayerlensError(
-                f"The feature cache needs {needed / 1e9:,.1f} GB, but {self.folder} has {free / 1e9:,.1f} GB free. "
+                f"The feature cache needs {decimal(needed)}, but {self.folder} has {decimal(free)} free. "
                 "Write to another disk, or use --limit or fewer --taps."
             )
         if needed:
-            size = f"{needed / 1e9:,.1f} GB" if needed >= 1e8 else f"{needed / 1e6:,.1f} MB"
-            note(f"The feature cache needs {size} of disk. {self.folder.parent} can be deleted afterwards.")
+            note(f"The feature cache needs {decimal(needed)} of disk. {self.folder.parent} can be deleted afterwards.")
 
     def missing_bytes(self, fingerprints: np.ndarray) -> int:
         return sum(int((~cache.has(fingerprints)).sum()) * cache.record.itemsize for cache in self.caches.values())

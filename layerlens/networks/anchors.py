@@ -31,14 +31,13 @@ def choose_taps(survey: Survey, names: Sequence[str] | None) -> list[Tap]:
 
 def final_features(survey: Survey) -> Tap | None:
     """The input of the model's classifier, if its output comes from one."""
-    output = survey.named["outputs.0"].output
-    assert output is not None
+    output = survey.seen(survey.end)
     working = [call for call in survey.calls if call.macs and isinstance(call.module, nn.Linear | nn.Conv2d)]
     if working and (last := working[-1]).argument and survey.counts[last.name] == 1:
         is_vector = set(last.argument.shape[2:]) <= {1}
         if is_vector and last.output and last.output.macs == output.macs:
             return Tap(POOL, last.name, before=True)
-    return Tap(POOL, "outputs.0") if len(output.shape) == 2 else None
+    return Tap(POOL, survey.end.module) if len(output.shape) == 2 else None
 
 
 def exit_taps(survey: Survey) -> list[Tap]:
@@ -84,7 +83,7 @@ def _paper_anchors(model: nn.Module, repeats: bool) -> list[str] | None:
 def _spread(survey: Survey) -> list[str]:
     """Up to 12 points that everything passes through, each with work of its own before it."""
     final = final_features(survey)
-    end = survey.seen(final or Tap("", "outputs.0"))
+    end = survey.seen(final or survey.end)
     passable = survey.flow.bottlenecks(end.operation)
     calls = [
         call

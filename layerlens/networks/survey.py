@@ -55,6 +55,11 @@ class Survey:
             self.outputs = entry(inputs)
         self.counts = Counter(call.name for call in self.calls)
         self.named = {call.name: call for call in self.calls}
+        returned = [Tap("output", f"outputs.{index}") for index in range(len(self.outputs))]
+        depths = np.array(self.flow.macs) @ self.flow.needed_by([self.seen(tap).operation for tap in returned])
+        # Of several outputs, the plain model's is the one that takes the most work.
+        self.deepest = np.flatnonzero(depths == depths.max()).tolist()
+        self.end = returned[self.deepest[0]]
 
     def _see(self, value: Any) -> Seen | None:
         if not (paths := tensor_paths(value)):

@@ -41,10 +41,12 @@ class TappedModel:
         names = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
         self.has_exits = names is None and len(self.outputs) > 1
         if self.has_exits:
-            _check_exits(self.outputs, len(self.example[0]))
+            _check_exits(self.outputs, len(self.example[0]), survey.deepest)
+        else:
+            self.outputs = [self.outputs[survey.deepest[0]]]
         self.taps = exit_taps(survey) if self.has_exits else choose_taps(survey, names)
         require_within_limit("layers", len(self.taps))
-        self.end = Tap("output", f"outputs.{len(self.outputs) - 1 if self.has_exits else 0}")
+        self.end = Tap("output", f"outputs.{len(self.outputs) - 1}") if self.has_exits else survey.end
         self.layouts = [find_layout(tap, survey, larger) for tap in self.taps]
         self.stage_macs, self.branch_macs, self.plain_macs = survey.macs([*self.taps, self.end])
         self.reaches_end = self.has_exits or self.taps[-1] == final_features(survey)
@@ -79,10 +81,14 @@ def _enter(model: nn.Module, example: Inputs, keywords: Sequence[str] | None) ->
     return entry
 
 
-def _check_exits(outputs: list[Tensor], samples: int) -> None:
+def _check_exits(outputs: list[Tensor], samples: int, deepest: list[int]) -> None:
     shapes = [tuple(output.shape) for output in outputs]
     if len(set(shapes)) > 1 or len(shapes[0]) > 2 or shapes[0][:1] != (samples,):
         raise LayerlensError(
             f"Expected every exit to give logits of one shape (samples, classes), but for {samples} samples the "
             f"model returned {', '.join(map(str, shapes))}. Return only the exits, or name modules with --taps."
+        )
+    if len(outputs) - 1 not in deepest:
+        raise LayerlensError(
+            f"The exits must be returned from earliest to last, but number {deepest[0]} is the deepest."
         )

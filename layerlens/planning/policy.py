@@ -66,7 +66,10 @@ class Policy:
             f"{100 * self.goal.value:g}",
             f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {{}}% of the plain model's",
         )
-        claims = {ACCURACY: "accuracy is at least {}%", MAX_DROP: "accuracy is at most {} points below the last exit's"}
+        claims = {
+            ACCURACY: "accuracy is at least {}%",
+            MAX_DROP: f"accuracy is at most {{}} point{'s' * (value != '1')} below the last exit's",
+        }
         return (
             f"With {100 * self.goal.confidence:g}% confidence, {claims.get(self.goal.kind, claim).format(value)}, "
             "on data distributed like the calibration split."

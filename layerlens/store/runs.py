@@ -108,6 +108,8 @@ def writing_run(run: Path, command: str, overwrite: bool) -> Iterator[RunWriter]
     with exclusive(run / LOCK, run):
         writer = RunWriter(run, command, overwrite)
         shutil.rmtree(writer.staging, ignore_errors=True)
+        for half_written in run.glob("features/**/.shard-*.tmp"):
+            half_written.unlink()
         try:
             yield writer
         finally:

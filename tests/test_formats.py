@@ -1,0 +1,51 @@
+"""Files that each released format version wrote. They must open in every later layerlens, so never regenerate them."""
+
+import gzip
+import io
+import json
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from PIL import Image
+from torch import nn
+
+import layerlens as ll
+from layerlens.networks.heads import load_heads
+from layerlens.networks.loading import load_model
+
+VERSIONS = sorted((Path(__file__).parent / "fixtures").glob("v*"))
+
+
+def network():
+    model = nn.Sequential(nn.Conv2d(3, 3, 1), nn.ReLU(), nn.Conv2d(3, 3, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())
+    for weight in model.parameters():
+        weight.data = (torch.arange(weight.numel()) % 7 - 2).view_as(weight) / 8
+    return model
+
+
+@pytest.mark.parametrize("folder", VERSIONS, ids=lambda folder: folder.name)
+def test_stored_data_keeps_opening(folder, tmp_path):
+    expected, trace = json.loads((folder / "expected.json").read_text()), ll.load(folder / "run")
+    assert np.abs(trace.logits()).sum() == pytest.approx(expected["logits"])
+    assert trace.laplace().readings().confidence.sum() == pytest.approx(expected["laplace"], rel=1e-4)
+    assert ll.Policy.load(folder / "run").exits(trace).tolist() == expected["exits"]
+
+    model = ll.runtime.load(folder / "run", model=network())
+    images = [Image.open(io.BytesIO(png)) for png in trace.thumbnails().values()]
+    tested = trace.rows("test")
+    result = model(model.preprocess(images))
+    assert result.layer.tolist() == np.take(expected["exits"], tested).tolist()
+    np.testing.assert_allclose(result.confidence, trace.readings().confidence[result.layer, tested], atol=1e-3)
+
+    regression = ll.load(folder / "regression")
+    assert regression.mean.sum() + regression.variance.sum() == pytest.approx(expected["regression"])
+    assert load_heads(folder / "regression/heads/bayesian.safetensors")[0][0].noise == regression.noise[0]
+    (strong,), _ = load_heads(folder / "strong.safetensors")
+    assert strong(torch.ones(1, 12))[0].tolist() == pytest.approx(expected["strong"], rel=1e-4)
+
+    (tmp_path / "checkpoint").write_bytes(gzip.decompress((folder / "checkpoint.safetensors.gz").read_bytes()))
+    loaded = load_model(tmp_path / "checkpoint")
+    assert (loaded.name, loaded.namings, len(loaded.checkpoint.trained)) == ("vit-small", [["a", "b"]], 20)
+    assert all((weight == 0.5).all() for weight in loaded.module.parameters())
