@@ -18,36 +18,15 @@ def frame_arguments(
     frame: pd.DataFrame, chosen: Mapping[str, str], layers: Sequence[str] | None, file: Path
 ) -> tuple[dict[str, Any], list[str]]:
     """The arguments of `Trace.from_logits` or `Trace.from_predictions`, and the columns that were not used."""
-    frame = (
-        frame.reset_index() if frame.index.name not in (None, "line") or frame.index.nlevels > 1 else frame
-    ).rename(columns=str)
+    has_named_index = frame.index.nlevels > 1 or frame.index.name not in (None, "line")
+    frame = (frame.reset_index() if has_named_index else frame).rename(columns=str)
     if frame.columns.has_duplicates or frame.empty:
         raise LayerlensError(f"{file} must have rows, and no two columns of one name. It has: {some(frame.columns)}.")
     roles = assign_roles(frame.columns, chosen, file)
     others = [name for name in frame.columns if not any(name in found for found in roles.values())]
     columns = {role: frame[found[0]] for role, found in roles.items() if role != "logits"}
-    arguments: dict[str, Any] = {}
     names = roles.get("logits") or _logit_columns(frame, others)
-    if names and _holds_lists(frame[names[0]]):
-        values = {"logits": np.stack([_lists(frame[name], file) for name in names])}
-        arguments |= {"layers": names} if len(names) > 1 else {}
-    elif names:
-        values = {"logits": np.column_stack([numbers(frame[name], file) for name in names])[None]}
-        arguments["classes"] = [
-            match[1] or match[2] if (match := CLASS_COLUMN.fullmatch(name)) else name for name in names
-        ]
-    elif {"prediction", "confidence"} <= columns.keys():
-        values = {
-            "prediction": as_classes(columns["prediction"])[None],
-            "confidence": numbers(columns["confidence"], file)[None],
-        }
-    else:
-        lacking = (
-            "logits"
-            if not {"prediction", "confidence"} & columns.keys()
-            else min({"prediction", "confidence"} - columns.keys())
-        )
-        raise ask_for(lacking, frame.columns, file)
+    values, arguments = _logits(frame[names], file) if names else (_predictions(columns, frame, file), {})
     per_sample: dict[str, np.ndarray] = {
         role: as_classes(columns[role]) for role in ("labels", "ids", "split") if role in columns
     }
@@ -57,33 +36,47 @@ def frame_arguments(
         per_sample = {role: _same_along(array[place], role, file) for role, array in per_sample.items()}
         if "cost" in columns:
             arguments["cost"] = _same_along(numbers(columns["cost"], file)[place].T, "cost", file)
-    if "classes" in arguments and "labels" in per_sample and arguments["classes"][0] == "1":
-        # Columns that count from 1 go with labels that do.
-        per_sample["labels"] = np.array(
-            [f"{label:g}" if isinstance(label, float) else str(label) for label in per_sample["labels"].tolist()]
-        )
-    return arguments | values | per_sample | {"order": "layers-first"}, [
-        name for name in others if name not in (names or ())
-    ]
+    if "labels" in per_sample and _are_own_numbers(arguments.get("classes", [])):
+        per_sample["labels"] = np.char.replace(per_sample["labels"].astype(str), ".0", "")
+    unused = [name for name in others if name not in names]
+    return arguments | values | per_sample | {"order": "layers-first"}, unused
 
 
-def _logit_columns(frame: pd.DataFrame, others: list[str]) -> list[str] | None:
+def _logits(columns: pd.DataFrame, file: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+    """From a column of lists per layer, or a column of numbers per class. Also gives the names that those stand for."""
+    names = list(columns)
+    if _holds_lists(columns[names[0]]):
+        logits = np.stack([_lists(columns[name], file) for name in names])
+        return {"logits": logits}, {"layers": names} if len(names) > 1 else {}
+    logits = np.column_stack([numbers(columns[name], file) for name in names])[None]
+    return {"logits": logits}, {"classes": [(_split_name(name) or ("", name))[1] for name in names]}
+
+
+def _predictions(columns: Mapping[str, pd.Series], frame: pd.DataFrame, file: Path) -> dict[str, np.ndarray]:
+    if lacking := [role for role in ("prediction", "confidence") if role not in columns]:
+        raise ask_for(lacking[0] if len(lacking) == 1 else "logits", frame.columns, file)
+    prediction, confidence = as_classes(columns["prediction"]), numbers(columns["confidence"], file)
+    return {"prediction": prediction[None], "confidence": confidence[None]}
+
+
+def _are_own_numbers(classes: Sequence[str]) -> bool:
+    """Classes numbered otherwise than from 0, so that a label names a column and is not its position."""
+    return all(map(str.isdecimal, classes)) and list(map(int, classes)) != list(range(len(classes)))
+
+
+def _split_name(column: str) -> tuple[str, str] | None:
+    """The prefix and the class of a name like logit_3."""
+    match = CLASS_COLUMN.fullmatch(column)
+    return (column[: match.start(match.lastindex or 0)].lower(), match[1] or match[2]) if match else None
+
+
+def _logit_columns(frame: pd.DataFrame, others: list[str]) -> list[str]:
     if listed := [name for name in others if _holds_lists(frame[name])]:
-        return listed if len(listed) == 1 else numbered_order(listed)
-    wide = [name for name in others if CLASS_COLUMN.fullmatch(name)]
-    if (
-        len(wide) < 2
-        or len(
-            {
-                name[: match.start(match.lastindex or 0)].lower()
-                for name in wide
-                if (match := CLASS_COLUMN.fullmatch(name))
-            }
-        )
-        > 1
-    ):
-        return None
-    return numbered_order(wide) or wide
+        return listed if len(listed) == 1 else numbered_order(listed) or []
+    prefixes = {name: parts[0] for name in others if (parts := _split_name(name))}
+    if len(prefixes) < 2 or len(set(prefixes.values())) > 1:
+        return []
+    return numbered_order(list(prefixes)) or list(prefixes)
 
 
 def _holds_lists(column: pd.Series) -> bool:
@@ -111,9 +104,8 @@ def numbers(column: pd.Series, file: Path) -> np.ndarray:
     if not pd.api.types.is_numeric_dtype(column):
         text = column.astype(str).str.replace("\N{MINUS SIGN}", "-")
         text = text if text.str.contains(".", regex=False).any() else text.str.replace(",", ".")
-        values = pd.to_numeric(text.str.rstrip("% \N{NO-BREAK SPACE}"), errors="coerce") / np.where(
-            text.str.endswith("%"), 100, 1
-        )
+        values = pd.to_numeric(text.str.rstrip("% \N{NO-BREAK SPACE}"), errors="coerce")
+        values /= np.where(text.str.endswith("%"), 100, 1)
     if values.isna().any():
         at = values.isna().to_numpy().argmax()
         place = f"Line {column.index[at]}" if column.index.name == "line" else f"Row {at}"

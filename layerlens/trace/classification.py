@@ -1,6 +1,5 @@
 """Trace: the logits of a classifier at each layer."""
 
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -11,19 +10,20 @@ import numpy as np
 import pyarrow as pa
 
 from layerlens.analysis import transforms
-from layerlens.analysis.calibration import as_fractions
-from layerlens.analysis.inputs import UNLABELLED, BrokenLogits, as_array, as_column
+from layerlens.analysis.inputs import UNLABELLED, BrokenLogits, as_array
 from layerlens.analysis.parallel import thread_map
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.analysis.temperature import TemperatureFit, fit_temperatures
 from layerlens.errors import LayerlensError, NotApplicable
-from layerlens.store.files import digest, read_parquet
-from layerlens.store.logits import Block, blocks_over, open_logits, write_logits
-from layerlens.store.predictions import read_predictions, tidy, write_predictions
+from layerlens.store.files import read_parquet
+from layerlens.store.logits import Block
+from layerlens.store.predictions import tidy
 from layerlens.store.runs import MANIFEST, read_manifest
-from layerlens.trace import arrays, outputs
-from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
+from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.base import BaseTrace
+from layerlens.trace.construction import logit_fields, prediction_fields
+from layerlens.trace.outputs import Order
+from layerlens.trace.persistence import stored_outputs, write_outputs
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -33,26 +33,6 @@ Result = TypeVar("Result")
 BlockFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
 # Takes the logits of the first few layers, and their Laplace variances.
 Pointwise = Callable[[np.ndarray, Any], np.ndarray]
-
-
-def _count(*per_sample: Any) -> int | None:
-    return next((len(as_column(given, None, "labels")) for given in per_sample if given is not None), None)
-
-
-def _sample_fields(
-    shape: tuple[int, ...], labels: Any, split: Any, cost: Any, layers: Any, classes: Any, ids: Any, seed: int
-) -> dict[str, Any]:
-    depth, count, width = shape
-    ids, classes = arrays.as_ids(ids, count), arrays.as_names(classes, width, "class", "{}")
-    return {
-        "ids": ids,
-        "split": arrays.as_split(split, ids, seed),
-        "layers": arrays.as_names(layers, depth, "layer", "L{}"),
-        "costs": arrays.as_costs(cost, depth),
-        "labels": arrays.labels_among(labels, count, classes),
-        "classes": classes,
-        "provenance": {"seed": seed},
-    }
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -90,7 +70,7 @@ class Trace(BaseTrace):
         ids: Any = None,
         probabilities: bool = False,
         raw: bool = True,
-        order: outputs.Order | None = None,
+        order: Order | None = None,
         seed: int = 0,
     ) -> "Trace":
         """A trace from NumPy arrays or torch tensors. The logits are not copied, so leave them unchanged.
@@ -99,12 +79,21 @@ class Trace(BaseTrace):
         `split` is `cal` or `test` per sample, by default a seeded half each. `cost` is cumulative, per layer.
         `probabilities=True` declares probabilities, and `raw=False` log-probabilities, which are also recognised.
         """
-        values = outputs.logit_layers(logits, _count(labels, ids), order)
-        fields = _sample_fields((len(values), *values[0].shape), labels, split, cost, layers, classes, ids, seed)
-        outputs.check_probabilities(values, fields["layers"], probabilities)
-        read = partial(outputs.take_rows, values, logarithm=probabilities)
-        raw = raw and not (probabilities or any(outputs.are_probabilities(layer, logs=True) for layer in values))
-        trace = cls(**fields, blocks=blocks_over(fields["split"], len(values) * values[0].shape[1], read), raw=raw)
+        trace = cls(
+            **logit_fields(
+                logits,
+                probabilities,
+                raw,
+                order,
+                labels=labels,
+                split=split,
+                cost=cost,
+                layers=layers,
+                classes=classes,
+                ids=ids,
+                seed=seed,
+            )
+        )
         for name in np.unique(trace.split):
             trace.readings(str(name))  # Broken logits are refused now, not in the middle of an analysis.
         return trace
@@ -121,29 +110,23 @@ class Trace(BaseTrace):
         layers: Any = None,
         classes: Any = None,
         ids: Any = None,
-        order: outputs.Order | None = None,
+        order: Order | None = None,
         seed: int = 0,
     ) -> "Trace":
         """A trace with no logits, from arrays of shape (layers, samples). What needs logits is left out of it."""
-        count = _count(labels, ids)
-        predicted = np.stack(outputs.per_layer(prediction, 1, count, order, "predictions"))
-        sure = np.stack(outputs.per_layer(confidence, 1, count, order, "confidences"))
-        if classes is None:
-            classes = arrays.classes_in(predicted, *([] if labels is None else [as_array(labels)]))
-        fields = _sample_fields((*predicted.shape, len(classes)), labels, split, cost, layers, classes, ids, seed)
-        readings = Readings.empty(*predicted.shape)
-        readings.prediction.flat[:] = arrays.labels_among(predicted.ravel(), predicted.size, fields["classes"])
-        readings.confidence.flat[:] = as_fractions(sure.ravel(), predicted.size, "the confidences")
-        if (readings.prediction < 0).any():
-            raise LayerlensError(f"Sample {fields['ids'][(readings.prediction < 0).any(axis=0)][0]} has no prediction.")
-        readings.label_rank[:] = np.where(fields["labels"] < 0, -1, readings.prediction != fields["labels"])
-        for unknown in (readings.entropy, readings.margin, readings.label_logprob, readings.brier):
-            unknown[:] = np.nan
         return cls(
-            **fields,
-            blocks=(),
-            raw=False,
-            known_readings=lambda name: readings.select(np.s_[:, fields["split"] == name]),
+            **prediction_fields(
+                prediction,
+                confidence,
+                order,
+                labels=labels,
+                split=split,
+                cost=cost,
+                layers=layers,
+                classes=classes,
+                ids=ids,
+                seed=seed,
+            )
         )
 
     def __repr__(self) -> str:
@@ -240,15 +223,10 @@ class Trace(BaseTrace):
         self.require_logits()
         blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
         provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
-        unstored: dict[str, Any] = {
-            "raw": False,
-            "posterior": None,
-            "known_readings": None,
-            "pointwise": None,
-            "path": None,
-            "id": None,
-        }
-        return replace(self, blocks=blocks, provenance=provenance, transform=apply, **unstored | changes)
+        unstored: dict[str, Any] = (
+            dict.fromkeys(("posterior", "known_readings", "pointwise", "path", "id")) | {"raw": False} | changes
+        )
+        return replace(self, blocks=blocks, provenance=provenance, transform=apply, **unstored)
 
     def _pointwise(
         self, key: tuple[Any, ...], apply: Pointwise, variance: np.ndarray | None = None, **changes: Any
@@ -338,49 +316,11 @@ class Trace(BaseTrace):
         return table
 
     def _write_outputs(self, folder: Path) -> tuple[dict[str, Any], str]:
-        keys, checksums = self._key_columns(), []
-        unread = self.known_readings is None and ("readings", "test") not in self._cache
-        readings = Readings.empty(len(self.layers), len(self)) if unread else self.readings()
-
-        def prepare(block: Block, logits: np.ndarray) -> tuple[Block, np.ndarray]:
-            if unread:
-                readings.assign(np.s_[:, block.rows], read_softmax(logits, self.labels[block.rows]))
-            checksums.append(zlib.crc32(np.ascontiguousarray(logits).data))
-            return block, logits
-
-        blocks = self.map_blocks(prepare) if self.blocks else ()
-        logit_parts = write_logits(folder, keys["sample_id"].combine_chunks(), blocks)
-        parts = {"logits": logit_parts, "predictions": write_predictions(folder, keys, readings._asdict())}
-        if self.posterior:
-            self.posterior().write(folder)
-        if self.thumbnails:
-            write_thumbnails(self.thumbnails(), folder)
-        has = {"has_posterior": bool(self.posterior), "has_thumbnails": bool(self.thumbnails)}
-        return {"classes": self.classes, "raw": self.raw, "parts": parts, **has}, digest(
-            sorted(checksums), self.labels, readings.prediction, readings.confidence
-        )
+        is_read = self.known_readings is not None or ("readings", "test") in self._cache
+        return write_outputs(self, self._key_columns(), self.readings() if is_read else None, folder)
 
     @classmethod
     def open(cls, run: Path, manifest: dict[str, Any]) -> Self:
         samples = read_parquet(run / "samples.parquet")
-        fields, parts = cls._stored_fields(run, manifest, samples), manifest["parts"]
-        shape = len(fields["layers"]), len(samples)
-
-        def stored_readings(split: str) -> Readings:
-            if read_manifest(run)["id"] != manifest["id"]:
-                raise LayerlensError(f"{run} has changed since it was loaded. Load it again.")
-            rows = np.flatnonzero(fields["split"] == split)
-            return Readings(*read_predictions(run, parts["predictions"], Readings._fields, shape, rows))
-
-        baseline = [samples[name].to_numpy() for name in samples.column_names if name.startswith("baseline_")]
-        return cls(
-            **fields,
-            labels=samples["label"].to_numpy(),
-            classes=tuple(manifest["classes"]),
-            blocks=open_logits(run, parts["logits"], fields["split"], shape[0]) if parts["logits"] else (),
-            raw=manifest["raw"],
-            baseline=Baseline(*baseline) if baseline else None,
-            posterior=partial(Posterior.read, run) if manifest["has_posterior"] else None,
-            thumbnails=partial(read_thumbnails, run) if manifest["has_thumbnails"] else None,
-            known_readings=stored_readings,
-        )
+        fields = cls._stored_fields(run, manifest, samples)
+        return cls(**fields, **stored_outputs(run, manifest, samples, fields["split"]))

@@ -1,0 +1,65 @@
+"""A Trace's outputs, to and from its run folder."""
+
+import zlib
+from functools import partial
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pyarrow as pa
+
+from layerlens.analysis.softmax import Readings, read_softmax
+from layerlens.errors import LayerlensError
+from layerlens.store.files import digest
+from layerlens.store.logits import Block, open_logits, write_logits
+from layerlens.store.predictions import read_predictions, write_predictions
+from layerlens.store.runs import read_manifest
+from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
+
+if TYPE_CHECKING:
+    from layerlens.trace.classification import Trace
+
+
+def write_outputs(trace: "Trace", keys: pa.Table, known: Readings | None, folder: Path) -> tuple[dict[str, Any], str]:
+    """Unless the readings are `known`, they are computed in the pass that writes the logits."""
+    readings, checksums = known or Readings.empty(len(trace.layers), len(trace)), []
+
+    def prepare(block: Block, logits: np.ndarray) -> tuple[Block, np.ndarray]:
+        if known is None:
+            readings.assign(np.s_[:, block.rows], read_softmax(logits, trace.labels[block.rows]))
+        checksums.append(zlib.crc32(np.ascontiguousarray(logits).data))
+        return block, logits
+
+    blocks = trace.map_blocks(prepare) if trace.blocks else ()
+    parts = {"logits": write_logits(folder, keys["sample_id"].combine_chunks(), blocks)}
+    parts["predictions"] = write_predictions(folder, keys, readings._asdict())
+    if trace.posterior:
+        trace.posterior().write(folder)
+    if trace.thumbnails:
+        write_thumbnails(trace.thumbnails(), folder)
+    described = {"classes": trace.classes, "raw": trace.raw, "parts": parts}
+    described |= {"has_posterior": bool(trace.posterior), "has_thumbnails": bool(trace.thumbnails)}
+    return described, digest(sorted(checksums), trace.labels, readings.prediction, readings.confidence)
+
+
+def stored_outputs(run: Path, manifest: dict[str, Any], samples: pa.Table, split: np.ndarray) -> dict[str, Any]:
+    """The fields of a Trace, each read from disk when it is first used."""
+    parts, shape = manifest["parts"], (len(manifest["layers"]), len(samples))
+
+    def readings(name: str) -> Readings:
+        if read_manifest(run)["id"] != manifest["id"]:
+            raise LayerlensError(f"{run} has changed since it was loaded. Load it again.")
+        rows = np.flatnonzero(split == name)
+        return Readings(*read_predictions(run, parts["predictions"], Readings._fields, shape, rows))
+
+    baseline = [samples[name].to_numpy() for name in samples.column_names if name.startswith("baseline_")]
+    return {
+        "labels": samples["label"].to_numpy(),
+        "classes": tuple(manifest["classes"]),
+        "blocks": open_logits(run, parts["logits"], split, shape[0]) if parts["logits"] else (),
+        "raw": manifest["raw"],
+        "baseline": Baseline(*baseline) if baseline else None,
+        "posterior": partial(Posterior.read, run) if manifest["has_posterior"] else None,
+        "thumbnails": partial(read_thumbnails, run) if manifest["has_thumbnails"] else None,
+        "known_readings": readings,
+    }
