@@ -4,11 +4,14 @@ from collections.abc import Sequence
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from layerlens.analysis.costs import Costs
+from layerlens.analysis.inputs import UNLABELLED
+from layerlens.analysis.softmax import read_softmax
 from layerlens.data.loaders import TokenMask, real_tokens
 from layerlens.networks.backbone import Backbone
 from layerlens.networks.entry import Inputs
@@ -63,7 +66,14 @@ class Extractor:
 
     def time(self, inputs: Inputs, heads: Sequence[nn.Module]) -> Costs | None:
         keep = real_tokens(self.token_mask, inputs)
-        exits = [partial(Exit(*parts), keep=keep) for parts in zip(self.tapped.layouts, heads, strict=True)]
+
+        def take_exit(exit_: Exit, tapped: Tensor) -> None:
+            """Also the routing that the runtime does there: reading the softmax, and regrouping half of the batch."""
+            logits = exit_(tapped, keep).cpu().numpy()
+            read_softmax(logits, np.full(len(logits), UNLABELLED))
+            tapped[: len(tapped) // 2].clone()
+
+        exits = [partial(take_exit, Exit(*parts)) for parts in zip(self.tapped.layouts, heads, strict=True)]
         return time_stages(self.tapped, self.backbone, inputs, exits)
 
     def reproduces(self, path: Path) -> bool:

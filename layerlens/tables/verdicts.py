@@ -23,7 +23,7 @@ def certificate(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     in_macs = f" and {row['cost']:.1%} of its MACs" if row["cost_unit"] == "seconds" else ""
     yield f"Planned on {unit}, it takes {cost:.1%} of the plain model's{in_macs}."
     if cost > 1 - WORTHWHILE:
-        yield "Exiting is not worth it for this goal: run the plain model."
+        yield f"Exiting is not worth it for this goal: it saves less than {WORTHWHILE:.0%}."
     elif len(exits) == 1:
         yield f"A plain cut of the model at {exits['name'].iloc[0]} is as good as any exits, so that is the policy."
     elif row["cut_cost"] <= cost + WORTHWHILE / 2 and (
