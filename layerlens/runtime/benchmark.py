@@ -25,6 +25,7 @@ from layerlens.tables.certificate import best_plain_cut
 from layerlens.tables.saving import replace_rows
 
 TURN_BYTES, MAX_TURN = 300 << 20, 1024
+SHORT_TURN_SECONDS = 1
 LATENCY_SAMPLES = 200
 
 
@@ -93,15 +94,16 @@ def _throughput(models: dict[str, EarlyExitModel], source: Source) -> tuple[dict
     first = next(inputs_of(models[""], source))
     for model in models.values():
         model.batch_size = models[""].batch_size
-        # Every size of batch that regrouping can make is prepared before the clock starts.
-        for count in range(1, min(model.batch_size or 8, 8, len(first)) + 1):
-            model(first[:count])
+        model(first)  # Prepares it, and settles the batch size.
     seconds, answers = dict.fromkeys(models, 0.0), {name: np.empty(len(source), int) for name in models}
     with progress("Throughput", len(source), "samples") as advance:
         for turn, rows in enumerate(spans(len(source), min(MAX_TURN, TURN_BYTES // first[0].nbytes))):
             inputs = torch.cat(list(inputs_of(models[""], source.subset(rows))))
             for name in np.roll(list(models), turn).tolist():
                 elapsed, prediction = _timed(models[name], inputs)
+                if elapsed < SHORT_TURN_SECONDS:
+                    # Preparing kernels for a new size of last batch, which happens once, would dominate it.
+                    elapsed, prediction = _timed(models[name], inputs)
                 seconds[name] += elapsed
                 answers[name][rows] = prediction.prediction
             advance(len(inputs))
