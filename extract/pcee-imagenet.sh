@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # The PCEE paper on ImageNet: MSDNets with three seeds each, and probes on its pretrained ViT.
-# Usage: pcee-imagenet.sh IMAGENET_FOLDER     (with train and val)
+# Usage: pcee-imagenet.sh IMAGENET_FOLDER     (with train and val; VIT replaces the pretrained model)
 source "$(dirname "$0")/common.sh"
 data=$1 home=$out/pcee-imagenet runs=()
 

@@ -58,6 +58,11 @@ def frontier(policies: pd.DataFrame, ax: Axes, x: str = "cost", *, certified: pd
         ax.plot(rows["x"], rows["accuracy"], **look(name) | MARKERS.get(name, {}) | alone)
     if certified is not None and x in certified and len(certified):
         ax.plot(certified[x], certified["accuracy"], **look("certified") | MARKERS["certified"] | UNJOINED)
+    cuts = policies[policies["policy"] == "static"]
+    floor = cuts.loc[cuts["cost"] <= cuts["cost"].min() + 0.01, "accuracy"].max()
+    if x != "mean_layers" and floor > policies["accuracy"].min():
+        # Below the best of the cheapest cuts there is nothing to choose, and it would squeeze the rest.
+        ax.set_ylim(floor - 0.02, policies["accuracy"].max() + 0.01)
     percent(ax.yaxis)
     ax.set_ylabel("Accuracy")
     legend_beside(ax)
