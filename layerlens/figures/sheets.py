@@ -47,7 +47,10 @@ def _shared_legend(figure: Figure, ax: Axes) -> None:
     handles, labels = ax.get_legend_handles_labels()
     if legend := ax.get_legend():
         legend.remove()
-    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels))
+    # About 14 characters fit in an inch, and a handle is as wide as 7.
+    in_one_row = sum(len(label) + 7 for label in labels) <= 14 * figure.get_figwidth()
+    figure.legend(handles, labels, loc="outside upper center", ncols=len(labels) if in_one_row else 1)
+    figure.set_figheight(figure.get_figheight() + (0 if in_one_row else 0.17 * len(labels)))
 
 
 @sheet("layers", "accuracy")

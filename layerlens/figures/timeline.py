@@ -49,7 +49,7 @@ def decision_distribution(decisions: pd.DataFrame, ax: Axes, k: int = 2) -> None
     layer_axis(ax, rows)
     percent(ax.yaxis)
     ax.set(ylabel=f"Share of samples (k = {k})", xlabel="Layer (the last includes never)")
-    ax.legend(loc="upper center")
+    ax.legend(ncols=3, loc="lower center", bbox_to_anchor=(0.5, 1))
 
 
 @plot("decision_layers")
