@@ -6,6 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from matplotlib.figure import Figure
+from matplotlib.transforms import Bbox
 
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.figures.catalogue import Tables
@@ -69,6 +70,7 @@ def _write_all(
     for name, sheet, frame in SHEETS.available(tables, drawn.missing):
         with styled():
             sheet.make(figure := Figure(), frame, tables)
+            _freeze_layout(figure)
             images = {kind: _encoded(figure, kind) for kind in dict.fromkeys(["png", *formats])}
         files |= {f"{name}.{kind}": images[kind] for kind in formats}
         pictures.append((name, sheet.caption, images["png"], figure.get_figwidth()))
@@ -89,8 +91,14 @@ def _write_all(
     return drawn
 
 
+def _freeze_layout(figure: Figure) -> None:
+    """Solved once for all formats, and rounded: the solver's last digits vary from run to run."""
+    figure.draw_without_rendering()
+    figure.set_layout_engine("none")
+    for ax in figure.axes:
+        ax.set_position(Bbox(ax.get_position(original=True).get_points().round(6)))
+
+
 def _encoded(figure: Figure, kind: str) -> bytes:
     figure.savefig(file := io.BytesIO(), format=kind, metadata=FORMATS[kind])
-    # The layout is the slow part, and is the same for every format.
-    figure.set_layout_engine("none")
     return file.getvalue()
