@@ -73,6 +73,12 @@ FORMS = {
         "columns.parquet"
     ),
     "a.parquet": sliced_arrow,
+    "folder.parquet": lambda: long_frame().to_parquet("folder.parquet", partition_cols=["layer"]),
+    "groups.parquet": lambda: (
+        wide_frame().sample(frac=1, random_state=0).to_parquet("groups.parquet", row_group_size=9)
+    ),
+    "old.pt": lambda: torch.save({"logits": T, "labels": Y.tolist()}, "old.pt", _use_new_zipfile_serialization=False),
+    "permuted.pth": lambda: torch.save({"logits": T.half().transpose(0, 1), "labels": Y.tolist()}, "permuted.pth"),
     "lists.csv": lambda: long_frame().to_csv("lists.csv"),
     "wide.csv": lambda: wide_frame().to_csv("wide.csv", index=False),
     "german.csv": lambda: (
@@ -111,8 +117,13 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
+@pytest.mark.parametrize("in_chunks", [False, True])
 @pytest.mark.parametrize("form", FORMS)
-def test_every_form_gives_the_same_trace(form):
+def test_every_form_gives_the_same_trace(form, in_chunks, monkeypatch):
+    if in_chunks:
+        for module in ("store.tensors", "importers.frames", "importers.parquet"):
+            monkeypatch.setattr(f"layerlens.{module}.CHUNK_VALUES", 50)
+        monkeypatch.setattr("layerlens.importers.delimited.CHUNK_CHARACTERS", 500)
     files, options = FORMS[form]() or ([form], {})
     trace = read_trace(files, **options).save("run")
     order = np.argsort(trace.ids)
@@ -201,6 +212,9 @@ def damaged_npz():
         (lambda: np.save("a.npy", Z.swapaxes(0, 1)), "--order"),
         (lambda: np.savez("a.npz", logits=Z, labels=NAMES[Y]), "--classes"),
         (damaged_npz, "damaged"),
+        (lambda: np.savez("a.npz", logits=np.where(Z.max() == Z, np.nan, Z), labels=Y), r"sample \d+ at layer L\d+"),
+        (lambda: long_frame().head(0).to_parquet("a.parquet"), "must have rows"),
+        (lambda: pd.DataFrame({"logits": [[1.0, 2], [1, 2, 3]]}).to_parquet("a.parquet"), "all of one length"),
         (lambda: long_frame().drop(index=13).to_parquet("a.parquet"), "0 rows for sample 1 at layer 2"),
         (lambda: long_frame().drop(columns="sample_id").to_parquet("a.parquet"), "needs sample ids"),
         (lambda: long_frame().assign(label=np.arange(220) % 3).to_parquet("a.parquet"), "disagree about the labels"),
@@ -220,4 +234,4 @@ def damaged_npz():
 def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(write, message):
     write()
     with pytest.raises(ll.LayerlensError, match=message):
-        read_trace(list(Path().iterdir()))
+        read_trace(list(Path().iterdir())).save("run")

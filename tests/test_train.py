@@ -59,7 +59,7 @@ def test_a_checkpoint_is_never_replaced_unasked(checkpoint, images, tmp_path):
     with pytest.raises(ll.LayerlensError, match="other seed"):
         train("msdnet-small", images, checkpoint, **QUICK, seed=1)
     (tmp_path / "notes").write_text("mine")
-    with pytest.raises(ll.LayerlensError, match="something other than a checkpoint"):
+    with pytest.raises(ll.LayerlensError, match="something other than a whole checkpoint"):
         train("msdnet-small", images, tmp_path / "notes")
 
 

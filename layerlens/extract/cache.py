@@ -1,21 +1,34 @@
 """RUN/features: pooled features by sample fingerprint, so that no sample passes through the backbone twice."""
 
-import uuid
+import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from time import monotonic
+from tokenize import TokenError
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from layerlens.analysis.parallel import thread_map
 from layerlens.errors import LayerlensError
 from layerlens.networks.devices import synchronise
-from layerlens.store.files import reading, replacing
+from layerlens.progress import note
+from layerlens.store.files import Damaged, reading, replacing
 
 SHARD_BYTES = 64 << 20
 SHARD_SECONDS = 3.0
+
+
+def _name_of(records: np.ndarray) -> str:
+    """Its first sample tells a shard from the others, and its checksum shows damage."""
+    return f"shard-{int(records['fingerprint'][0]) % 2**64:016x}-{zlib.crc32(records.view(np.uint8).data):08x}.npy"
+
+
+def _open(shard: Path) -> np.ndarray:
+    with reading(shard):
+        return np.load(shard, mmap_mode="r", max_header_size=1 << 20)
 
 
 class FeatureCache:
@@ -25,17 +38,31 @@ class FeatureCache:
         self.folder, self.names, self.widths, self.dtype = folder, names, widths, dtype
         columns = [(f"column{index}", dtype, (width,)) for index, width in enumerate(widths)]
         self.record = np.dtype([("fingerprint", np.int64), *columns])
-        self.index()
+        self._shards = self._listed()
+
+    def _listed(self) -> list[Path]:
+        return sorted(self.folder.glob("shard-*.npy"))
 
     def index(self) -> None:
-        self._shards = sorted(self.folder.glob("shard-*.npy"))
-        found = [self._open(shard)["fingerprint"].copy() for shard in self._shards]
+        self._shards = self._listed()
+        found = [_open(shard)["fingerprint"].copy() for shard in self._shards]
         self._starts = np.cumsum([0, *map(len, found)])
         self._sorted, self._places = np.unique(np.concatenate([np.empty(0, np.int64), *found]), return_index=True)
 
-    def _open(self, shard: Path) -> np.ndarray:
-        with reading(shard):
-            return np.load(shard, mmap_mode="r", max_header_size=1 << 20)
+    def discard_damaged(self, share: slice) -> None:
+        """Of a `share` of the shards. Their samples are then missing, and so are computed again."""
+
+        def is_whole(shard: Path) -> bool:
+            try:
+                return (records := _open(shard)).dtype == self.record and _name_of(records) == shard.name
+            except (Damaged, SyntaxError, TokenError, EOFError, TypeError):
+                return False
+
+        shards = self._shards[share]
+        for shard, whole in zip(shards, thread_map(is_whole, shards), strict=True):
+            if not whole:
+                note(f"{shard} is damaged, so its features will be computed again.")
+                shard.unlink()
 
     def has(self, fingerprints: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._sorted, fingerprints, "right") > np.searchsorted(self._sorted, fingerprints)
@@ -46,7 +73,7 @@ class FeatureCache:
         features: np.ndarray = np.empty((len(places), self.widths[column]), self.dtype)
         for shard in np.unique(shard_of):
             here = np.flatnonzero(shard_of == shard)
-            features[here] = self._open(self._shards[shard])[f"column{column}"][places[here] - self._starts[shard]]
+            features[here] = _open(self._shards[shard])[f"column{column}"][places[here] - self._starts[shard]]
         return torch.from_numpy(features)
 
     @contextmanager
@@ -97,5 +124,5 @@ class ShardWriter:
                 "Check that sample and the weights; in float16, try --precision bfloat16."
             )
         records = np.rec.fromarrays([fingerprints, *np.split(rows, ends[:-1], axis=1)], dtype=self.cache.record)
-        with replacing(self.cache.folder / f"shard-{uuid.uuid4().hex}.npy") as temporary, temporary.open("wb") as file:
+        with replacing(self.cache.folder / _name_of(records)) as temporary, temporary.open("wb") as file:
             np.save(file, records)

@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from layerlens.analysis.costs import Costs
@@ -19,7 +18,8 @@ from layerlens.networks.exits import Exit
 from layerlens.networks.pooling import Grid
 from layerlens.networks.tapped import TappedModel
 from layerlens.networks.timing import time_stages
-from layerlens.store.files import reading, replacing
+from layerlens.store.arrays import write_arrays
+from layerlens.store.tensors import read_own_tensors
 
 # The relative difference that another device or library version can explain, by precision.
 SAME_MODEL = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}
@@ -81,14 +81,10 @@ class Extractor:
         its code is unchanged, so the first model leaves a few inputs and its answers to them."""
         taps = sum(self.widths[: len(self.tapped.taps)])
         if not path.exists():
-            inputs = {f"input{at}": x.cpu().contiguous() for at, x in enumerate(self.tapped.example)}
-            with replacing(path) as temporary:
-                save_file(
-                    {"features": self(tuple(x.clone() for x in self.tapped.example))[POOLED].cpu(), **inputs}, temporary
-                )
+            inputs = {f"input{at}": x for at, x in enumerate(self.tapped.example)}
+            write_arrays(path, inputs | {"features": self(tuple(x.clone() for x in self.tapped.example))[POOLED]})
             return True
-        with reading(path):
-            stored = load_file(path)
+        stored = read_own_tensors(path)
         now = self(tuple(stored[f"input{at}"].to(self.device) for at in range(len(stored) - 1)))[POOLED].cpu()
         now, then = (features[:, :taps].nan_to_num(0, 0, 0) for features in (now, stored["features"]))
         return bool((now - then).norm() <= SAME_MODEL[self.backbone.dtype] * then.norm())

@@ -13,7 +13,6 @@ from layerlens.extract.labelling import exits_are_raw
 from layerlens.extract.store import FeatureStore
 from layerlens.networks.heads import LinearHead
 from layerlens.networks.tapped import TappedModel
-from layerlens.progress import progress
 from layerlens.training.features import Examples, ReadFeatures, fit_and_select
 from layerlens.training.laplace import MAX_CLASSES, LastLayer, fit_laplace
 from layerlens.training.probes import PROBES
@@ -45,16 +44,9 @@ def require_fittable(train: Source) -> None:
         )
 
 
-def fit_heads(probe: str, train: Source, store: FeatureStore, seed: int) -> list[nn.Module]:
-    taps, heads = len(store.extractor.tapped.taps), []
-    with torch.no_grad(), progress("Fitting heads", taps, "heads") as advance:
-        for tap in range(taps):
-            is_regression = train.classes is None
-            heads.append(
-                _regressor(train, store, tap) if is_regression else _classifier(probe, train, store, tap, seed)
-            )
-            advance(1)
-    return heads
+@torch.no_grad()
+def fit_head(probe: str, train: Source, store: FeatureStore, tap: int, seed: int) -> nn.Module:
+    return _regressor(train, store, tap) if train.classes is None else _classifier(probe, train, store, tap, seed)
 
 
 def _reader(store: FeatureStore, tap: int, source: Source) -> ReadFeatures:
@@ -82,16 +74,20 @@ def _classifier(probe: str, train: Source, store: FeatureStore, tap: int, seed: 
     return head.widened(present, classes, absent_logit=-np.log(len(train) * classes))
 
 
-def fit_posteriors(heads: Sequence[nn.Module], train: Source, store: FeatureStore) -> list[LastLayer]:
+def with_posteriors(heads: Sequence[nn.Module], train: Source) -> list[LinearHead]:
+    """The heads, if each can be given a Laplace posterior."""
     linear = [head for head in heads if isinstance(head, LinearHead)]
+    if train.classes is None:
+        raise NotApplicable("it is for classifiers")
     if len(linear) < len(heads):
         raise NotApplicable("it needs every exit to end in a torch.nn.Linear of its own")
     if len(linear[0].bias) > MAX_CLASSES:
         raise NotApplicable(f"it is stored for at most {MAX_CLASSES:,} classes")
     if not len(train):
         raise NotApplicable("it needs the training samples, and the data had none of them")
-    rows = np.arange(len(train))
-    examples = (
-        Examples(_reader(store, at, train), train.labels, rows, head.mean.device, 0) for at, head in enumerate(linear)
-    )
-    return [fit_laplace(head, (x for x, _ in blocks)) for head, blocks in zip(linear, examples, strict=True)]
+    return linear
+
+
+def fit_posterior(head: LinearHead, train: Source, store: FeatureStore, tap: int) -> LastLayer:
+    blocks = Examples(_reader(store, tap, train), train.labels, np.arange(len(train)), head.mean.device, 0)
+    return fit_laplace(head, (features for features, _ in blocks))

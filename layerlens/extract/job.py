@@ -1,11 +1,12 @@
 """One extraction into one run folder: what is already there is reused, and the rest is computed.
 
-Every rank caches the features of its share of the samples. The leader alone holds the run, and writes the rest.
+Every rank caches features, fits heads and writes logits for its share. The leader alone holds the run and commits.
 """
 
 import shutil
 from collections.abc import Sequence
-from dataclasses import asdict, dataclass
+from contextlib import nullcontext
+from dataclasses import asdict, dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ from layerlens.data.corruptions import Corruption
 from layerlens.extract.assembly import Assembler
 from layerlens.extract.extractor import Extractor
 from layerlens.extract.feeds import FileFeed, LoaderFeed
+from layerlens.extract.fits import Fits, discard_unfinished_fits
 from layerlens.extract.fitting import OWN_EXITS, require_fittable
 from layerlens.extract.selection import Selection
 from layerlens.extract.store import FeatureStore
@@ -23,9 +25,10 @@ from layerlens.networks.devices import describe
 from layerlens.networks.loading import Model
 from layerlens.networks.ranks import Ranks
 from layerlens.networks.weights import weights_hash
-from layerlens.store.files import digest
-from layerlens.store.runs import RunWriter
-from layerlens.trace import RegressionTrace, Trace, load
+from layerlens.store.files import digest, discard_half_written
+from layerlens.store.runs import RunWriter, writing_run
+from layerlens.trace import BaseTrace, RegressionTrace, Trace, load
+from layerlens.trace.persistence import write_parts
 
 
 @dataclass
@@ -57,19 +60,41 @@ class Job:
         outdated, corruptions = ranks.agree(self._to_do(writer, settings, corruptions) if writer else (False, []))
         if isinstance(self.feed, FileFeed) and (outdated or corruptions):
             self._fill(self.feed, store, samples, corruptions)
-        if writer:
+        if outdated or corruptions:
+            fitted_on = digest(self._feature_settings, samples.hash, self.seed)
             assembler = Assembler(
-                self.run, self.probe, samples, store, digest(self._feature_settings, samples.hash, self.seed)
+                samples, Fits(self.run, self.probe, samples.splits.train, store, self.seed, fitted_on)
             )
             if outdated:
-                trace = assembler.clean(self.feed.example(self.batch_size), self._provenance(samples))
-                trace.commit(writer, trace.stage(writer) | {"settings": settings | {"probe": self.probe}})
-                self._discard_other_models()
+                self._write_clean(assembler, writer, ranks, settings | {"probe": self.probe})
             for corruption in corruptions:
-                trace = assembler.corrupted(Trace.open(self.run, writer.present or {}), corruption)
-                trace.save(self.run / "corrupted" / corruption.name, overwrite=True)
+                self._write_corrupted(assembler, corruption, ranks)
+        if writer:
+            self._tidy()
         ranks.wait()
         return load(self.run)
+
+    def _write_clean(
+        self, assembler: Assembler, writer: RunWriter | None, ranks: Ranks, settings: dict[str, Any]
+    ) -> None:
+        trace, fits = assembler.clean(self._provenance(assembler.samples)), assembler.fits
+        staging = _write_shares(trace, writer, ranks)
+        if writer:
+            # Timed only now, when the other ranks are idle.
+            if fits.device == self.extractor.device:
+                trace = replace(trace, times=self.extractor.time(self.feed.example(self.batch_size), fits.heads))
+            writer.commit(staging, trace.stage(staging) | {"settings": settings})
+        ranks.wait()
+
+    def _write_corrupted(self, assembler: Assembler, corruption: Corruption, ranks: Ranks) -> None:
+        clean, run = load(self.run), self.run / "corrupted" / corruption.name
+        trace = replace(assembler.corrupted(clean, corruption), times=clean.times)
+        with writing_run(run, "extract", overwrite=True) if ranks.leads else nullcontext() as writer:
+            if writer:
+                writer.begin({})
+            staging = _write_shares(trace, writer, ranks)
+            if writer:
+                writer.commit(staging, trace.stage(staging))
 
     @cached_property
     def _feature_settings(self) -> dict[str, Any]:
@@ -93,6 +118,7 @@ class Job:
         if not self.extractor.reproduces(check):
             writer.require_same({}, {"model code": "changed"})
             writer.abandon()
+            writer.staging(None)
             shutil.rmtree(self.run / "features" / self._cache_name, ignore_errors=True)
             # The check goes last, so that an interrupted clean-up is done again.
             for stale in sorted(self.run.glob("heads/*.safetensors"), key=check.__eq__):
@@ -106,7 +132,7 @@ class Job:
         if writer.present:
             # The probe may change freely: each probe's heads stay in the run, so nothing is lost.
             writer.require_same(writer.present["settings"], settings)
-        if not writer.present or writer.present["settings"] != settings | {"probe": self.probe}:
+        if writer.overwrite or not writer.present or writer.present["settings"] != settings | {"probe": self.probe}:
             return True, list(corruptions)
         present = Trace.open(self.run, writer.present).corrupted() if corruptions else {}
         return False, [corruption for corruption in corruptions if corruption.name not in present]
@@ -143,8 +169,21 @@ class Job:
             **({"training": checkpoint.settings, "history": checkpoint.history} if checkpoint else {}),
         }
 
-    def _discard_other_models(self) -> None:
+    def _tidy(self) -> None:
+        """Discard the caches of other models, and what interrupted jobs left behind."""
         for check in self.run.glob("heads/check-*.safetensors"):
             if (name := check.stem.removeprefix("check-")) != self._cache_name:
                 shutil.rmtree(self.run / "features" / name, ignore_errors=True)
                 check.unlink()
+        discard_unfinished_fits(cache := self.run / "features" / self._cache_name)
+        for folder in (self.run / "heads", cache, *cache.glob("*/")):
+            discard_half_written(folder, "*")
+
+
+def _write_shares(trace: BaseTrace, writer: RunWriter | None, ranks: Ranks) -> Path:
+    """Each rank writes its own parts of the logits, into the staging folder that is returned."""
+    staging = ranks.agree(writer.staging(trace.resume_key) if writer else Path())
+    if isinstance(trace, Trace):
+        write_parts(trace, staging, share=ranks.turns)
+    ranks.wait()
+    return staging

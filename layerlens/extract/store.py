@@ -34,7 +34,17 @@ class FeatureStore:
             self.caches[GRIDS] = FeatureCache(
                 folder / f"grids-{digest(list(grids.items()))}", names, widths, np.float16
             )
-        ranks.wait()  # No rank may add to the cache until all have seen the same shards.
+        ranks.wait()
+        for cache in self.caches.values():
+            cache.discard_damaged(ranks.turns)
+        self._index()
+
+    def _index(self) -> None:
+        """All ranks must see the same shards, so none may be writing."""
+        self.ranks.wait()
+        for cache in self.caches.values():
+            cache.index()
+        self.ranks.wait()
 
     def has(self, fingerprints: np.ndarray) -> np.ndarray:
         return np.all([cache.has(fingerprints) for cache in self.caches.values()], axis=0)
@@ -76,10 +86,7 @@ class FeatureStore:
                             writers[kind].add(features[kind], fingerprints[rows], ids[rows])
 
             yield add
-        self.ranks.wait()
-        for cache in self.caches.values():
-            cache.index()
-        self.ranks.wait()
+        self._index()
 
     def _within_memory(self, inputs: Inputs, kinds: list[str]) -> Iterator[tuple[slice, dict[str, Tensor]]]:
         """The features of a batch, in smaller parts from the first time that the device runs out of memory."""

@@ -1,4 +1,4 @@
-"""Files of named arrays: .npz, .npy, .pt and .safetensors. NumPy's are mapped, so they need not fit in memory."""
+"""Files of named arrays: .npz, .npy, .pt and .safetensors. They need not fit in memory."""
 
 import shutil
 import tempfile
@@ -24,9 +24,9 @@ def read_bundle(file: Path) -> dict[str, Any]:
     with reading(file):
         if file.suffix.lower() in TORCH_SUFFIXES:
             # torch takes seconds to import, and only its own files need it.
-            from layerlens.store.tensors import read_tensors
+            from layerlens.store.tensors import read_tensors_on_disk
 
-            content = read_tensors(file)
+            content = read_tensors_on_disk(file)
             return (
                 {str(key): value for key, value in content.items()} if isinstance(content, Mapping) else {"": content}
             )

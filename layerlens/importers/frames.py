@@ -1,62 +1,92 @@
 """Tables from pandas, one row per sample or per sample and layer, with logits or only a prediction and confidence."""
 
 import re
-from collections.abc import Mapping, Sequence
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import pandas as pd
 
+from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError
+from layerlens.importers.columns import as_classes, holds_lists, lists, numbers
 from layerlens.importers.roles import ask_for, assign_roles, numbered_order, some
+from layerlens.store.mapped import CHUNK_VALUES, spilled, take
 
 CLASS_COLUMN = re.compile(r"(?:logits?|probs?|probability|scores?)[_ .-]?(.+)|(?:[pz]_?)?(\d+)", re.IGNORECASE)
+# Each scattered row maps the pages around it too.
+GATHERED_ROWS = 2048
 
 
 def frame_arguments(
-    frame: pd.DataFrame, chosen: Mapping[str, str], layers: Sequence[str] | None, file: Path
+    chunks: Iterator[pd.DataFrame], chosen: Mapping[str, str], layers: Sequence[str] | None, file: Path
 ) -> tuple[dict[str, Any], list[str]]:
-    """The arguments of `Trace.from_logits` or `Trace.from_predictions`, and the columns that were not used."""
-    has_named_index = frame.index.nlevels > 1 or frame.index.name not in (None, "line")
-    frame = (frame.reset_index() if has_named_index else frame).rename(columns=str)
-    if frame.columns.has_duplicates or frame.empty:
-        raise LayerlensError(f"{file} must have rows, and no two columns of one name. It has: {some(frame.columns)}.")
-    roles = assign_roles(frame.columns, chosen, file)
-    others = [name for name in frame.columns if not any(name in found for found in roles.values())]
-    columns = {role: frame[found[0]] for role, found in roles.items() if role != "logits"}
-    names = roles.get("logits") or _logit_columns(frame, others)
-    values, arguments = _logits(frame[names], file) if names else (_predictions(columns, frame, file), {})
+    """The arguments of `Trace.from_logits` or `Trace.from_predictions`, and the columns that were not used.
+
+    Of the table's `chunks`, only the narrow columns are kept in memory.
+    """
+    first = next(chunks, pd.DataFrame())
+    if first.columns.has_duplicates or first.empty:
+        raise LayerlensError(f"{file} must have rows, and no two columns of one name. It has: {some(first.columns)}.")
+    roles = assign_roles(first.columns, chosen, file)
+    others = [name for name in first.columns if not any(name in found for found in roles.values())]
+    names = roles.pop("logits", None) or _logit_columns(first, others)
+    if not names and (lacking := [role for role in ("prediction", "confidence") if role not in roles]):
+        raise ask_for(lacking[0] if len(lacking) == 1 else "logits", first.columns, file)
+    kept = []
+
+    def each_chunk() -> Iterator[pd.DataFrame]:
+        for chunk in chain([first], chunks):
+            kept.append(chunk[list(dict.fromkeys(found[0] for found in roles.values()))].copy())
+            yield chunk[names]
+
+    values, arguments = _logits(first[names], each_chunk(), file)
+    narrow = pd.concat(kept)
+    columns = {role: narrow[found[0]] for role, found in roles.items()}
+    if not names:
+        values["prediction"] = as_classes(columns["prediction"])[None]
+        values["confidence"] = numbers(columns["confidence"].to_frame(), file).T
     per_sample: dict[str, np.ndarray] = {
         role: as_classes(columns[role]) for role in ("labels", "ids", "split") if role in columns
     }
     if "layers" in columns:
+        if any(len(array) > 1 for array in values.values()):
+            raise LayerlensError(f"{file} has a row per layer, so choose one of {some(names)} with --key logits=NAME.")
         place, arguments["layers"] = _align(as_classes(columns["layers"]), per_sample, layers, file)
-        values = {role: array[0][place] for role, array in values.items()}
+        values = {role: _gathered(array[0], place) for role, array in values.items()}
         per_sample = {role: _same_along(array[place], role, file) for role, array in per_sample.items()}
         if "cost" in columns:
-            arguments["cost"] = _same_along(numbers(columns["cost"], file)[place].T, "cost", file)
+            arguments["cost"] = _same_along(numbers(columns["cost"].to_frame(), file)[place, 0].T, "cost", file)
     if "labels" in per_sample and _are_own_numbers(arguments.get("classes", [])):
         per_sample["labels"] = np.char.replace(per_sample["labels"].astype(str), ".0", "")
     unused = [name for name in others if name not in names]
     return arguments | values | per_sample | {"order": "layers-first"}, unused
 
 
-def _logits(columns: pd.DataFrame, file: Path) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
+def _logits(
+    first: pd.DataFrame, chunks: Iterator[pd.DataFrame], file: Path
+) -> tuple[dict[str, np.ndarray], dict[str, Any]]:
     """From a column of lists per layer, or a column of numbers per class. Also gives the names that those stand for."""
-    names = list(columns)
-    if _holds_lists(columns[names[0]]):
-        logits = np.stack([_lists(columns[name], file) for name in names])
-        return {"logits": logits}, {"layers": names} if len(names) > 1 else {}
-    logits = np.column_stack([numbers(columns[name], file) for name in names])[None]
-    return {"logits": logits}, {"classes": [(_split_name(name) or ("", name))[1] for name in names]}
+    if not (names := list(first)):
+        deque(chunks, 0)
+        return {}, {}
+    if holds_lists(first[names[0]]):
+        length = lists(first[names[0]].head(1), file).shape[1]
+        logits = spilled(np.stack([lists(chunk[name], file, length) for name in names], axis=1) for chunk in chunks)
+        return {"logits": logits.swapaxes(0, 1)}, {"layers": names} if len(names) > 1 else {}
+    logits = spilled(numbers(chunk, file) for chunk in chunks)
+    return {"logits": logits[None]}, {"classes": [(_split_name(name) or ("", name))[1] for name in names]}
 
 
-def _predictions(columns: Mapping[str, pd.Series], frame: pd.DataFrame, file: Path) -> dict[str, np.ndarray]:
-    if lacking := [role for role in ("prediction", "confidence") if role not in columns]:
-        raise ask_for(lacking[0] if len(lacking) == 1 else "logits", frame.columns, file)
-    prediction, confidence = as_classes(columns["prediction"]), numbers(columns["confidence"], file)
-    return {"prediction": prediction[None], "confidence": confidence[None]}
+def _gathered(values: np.ndarray, place: np.ndarray) -> np.ndarray:
+    """`values[place]`, on disk if they are logits."""
+    if values.ndim == 1:
+        return values[place]
+    chunks = spans(place.size, min(CHUNK_VALUES // values.shape[1], GATHERED_ROWS))
+    return spilled(take(values, place.ravel()[rows]) for rows in chunks).reshape(*place.shape, -1)
 
 
 def _are_own_numbers(classes: Sequence[str]) -> bool:
@@ -71,57 +101,12 @@ def _split_name(column: str) -> tuple[str, str] | None:
 
 
 def _logit_columns(frame: pd.DataFrame, others: list[str]) -> list[str]:
-    if listed := [name for name in others if _holds_lists(frame[name])]:
+    if listed := [name for name in others if holds_lists(frame[name])]:
         return listed if len(listed) == 1 else numbered_order(listed) or []
     prefixes = {name: parts[0] for name in others if (parts := _split_name(name))}
     if len(prefixes) < 2 or len(set(prefixes.values())) > 1:
         return []
     return numbered_order(list(prefixes)) or list(prefixes)
-
-
-def _holds_lists(column: pd.Series) -> bool:
-    first = column.iloc[0]
-    return isinstance(first, list | np.ndarray) or (isinstance(first, str) and first.startswith("["))
-
-
-def _lists(column: pd.Series, file: Path) -> np.ndarray:
-    try:
-        if isinstance(column.iloc[0], str):
-            column = column.map(lambda text: text.strip("[]").replace(",", " ").split())
-        rows = np.array(column.tolist(), np.float32)
-    except (ValueError, TypeError, AttributeError) as error:
-        raise LayerlensError(
-            f"`{column.name}` in {file} must hold lists of numbers, all of one length: {error}"
-        ) from error
-    if rows.ndim != 2:
-        raise LayerlensError(f"`{column.name}` in {file} must hold one flat list of logits per row.")
-    return rows
-
-
-def numbers(column: pd.Series, file: Path) -> np.ndarray:
-    """Text may have a decimal comma or a percent sign, but is never guessed at."""
-    values = column
-    if not pd.api.types.is_numeric_dtype(column):
-        text = column.astype(str).str.replace("\N{MINUS SIGN}", "-")
-        text = text if text.str.contains(".", regex=False).any() else text.str.replace(",", ".")
-        values = pd.to_numeric(text.str.rstrip("% \N{NO-BREAK SPACE}"), errors="coerce")
-        values /= np.where(text.str.endswith("%"), 100, 1)
-    if values.isna().any():
-        at = values.isna().to_numpy().argmax()
-        place = f"Line {column.index[at]}" if column.index.name == "line" else f"Row {at}"
-        raise LayerlensError(f"{place} of {file} has {column.iloc[at]!r} in `{column.name}`, which is not a number.")
-    return values.to_numpy(float)
-
-
-def as_classes(column: pd.Series) -> np.ndarray:
-    """Whole numbers if they all are, with NaN for a blank; otherwise text."""
-    if not pd.api.types.is_numeric_dtype(column):
-        text = column.astype(object).fillna("").astype(str)
-        if not text.str.fullmatch(r"(-?\d{1,15}(\.\d*)?([eE]\+\d\d)?)?").all():
-            return text.to_numpy(str)
-        column = pd.to_numeric(text.where(text != ""))
-    values = column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()
-    return values.astype(np.int64) if values.dtype.kind == "f" and not (values % 1 != 0).any() else values
 
 
 def _align(

@@ -1,7 +1,6 @@
 """`import`: from one file, or a file per layer, with labels and class names in them or beside them."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,11 +10,14 @@ import pandas as pd
 from layerlens.analysis.inputs import as_array
 from layerlens.errors import LayerlensError
 from layerlens.importers.bundles import NUMPY_SUFFIXES, TORCH_SUFFIXES, bundle_arguments, read_bundle
-from layerlens.importers.delimited import SEPARATORS, read_delimited, read_text
-from layerlens.importers.frames import as_classes, frame_arguments
+from layerlens.importers.columns import as_classes
+from layerlens.importers.delimited import SEPARATORS, opened_text, read_delimited_chunks
+from layerlens.importers.frames import frame_arguments
+from layerlens.importers.parquet import read_parquet_chunks
 from layerlens.importers.roles import ALIASES, ask_for, assign_roles, numbered_order, plain, some
-from layerlens.store.files import read_json, reading
+from layerlens.store.files import digest, read_json
 from layerlens.trace import Trace
+from layerlens.trace.construction import logit_fields, prediction_fields
 
 TEXT_SUFFIXES, PARQUET_SUFFIXES = (".csv", ".tsv", ".txt"), (".parquet", ".pq")
 SUFFIXES = NUMPY_SUFFIXES + TORCH_SUFFIXES + PARQUET_SUFFIXES + TEXT_SUFFIXES
@@ -33,7 +35,8 @@ def read_trace(
 ) -> Trace:
     """A trace from cached outputs. `labels` and `classes` are files, and `labels="none"` says that there are none.
 
-    `keys` names the key or column for a role, as in {"labels": "truth"}. `options` go to `Trace.from_logits`.
+    `keys` names the key or column for a role, as in {"labels": "truth"}. `options` are those of `Trace.from_logits`.
+    The logits stay on disk, and are checked when they are saved or analysed.
     """
     paths, keys = (
         [Path(file).expanduser() for file in ([files] if isinstance(files, str | Path) else files)],
@@ -52,12 +55,14 @@ def read_trace(
         raise LayerlensError(f"{ask_for('labels', unused, paths[0])} If there are none, pass --labels {UNLABELLED}.")
     arguments |= {name: value for name, value in {"layers": layers, **options}.items() if value is not None}
     if "logits" in arguments:
-        trace = Trace.from_logits(**{k: v for k, v in arguments.items() if k not in ("prediction", "confidence")})
+        fields = logit_fields(**{k: v for k, v in arguments.items() if k not in ("prediction", "confidence")})
     elif "prediction" in arguments:
-        trace = Trace.from_predictions(**{k: v for k, v in arguments.items() if k not in ("probabilities", "raw")})
+        fields = prediction_fields(**{k: v for k, v in arguments.items() if k not in ("probabilities", "raw")})
     else:
         raise LayerlensError(f"{paths[0]} has confidences but no predictions. Name them with --key prediction=NAME.")
-    return replace(trace, provenance=trace.provenance | {"imported_from": paths[0].name}, known_readings=trace.readings)
+    fields["provenance"]["imported_from"] = paths[0].name
+    chosen = [dict(keys), repr(options), fields["layers"], fields["labels"], fields["split"] == "cal"]
+    return Trace(**fields, resume_key=digest(_stamp(paths), *chosen))
 
 
 def _suffix(file: Path) -> str:
@@ -71,16 +76,20 @@ def _suffix(file: Path) -> str:
     return suffix
 
 
-def _frame(file: Path, keys: Mapping[str, str]) -> pd.DataFrame:
-    if file.suffix.lower() in TEXT_SUFFIXES:
-        return read_delimited(file, keys.values())
-    with reading(file):
-        return pd.read_parquet(file)
+def _chunks(file: Path, keys: Mapping[str, str]) -> Iterator[pd.DataFrame]:
+    is_text = file.suffix.lower() in TEXT_SUFFIXES
+    return read_delimited_chunks(file, keys.values()) if is_text else read_parquet_chunks(file)
+
+
+def _stamp(paths: Sequence[Path]) -> list[tuple[str, int, int]]:
+    """What changes whenever these files do."""
+    files = (file for path in paths for file in (path, *sorted(path.rglob("*"))))
+    return [(str(file.resolve()), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
 
 
 def _arguments(file: Path, keys: Mapping[str, str], layers: Sequence[str] | None) -> tuple[dict[str, Any], list[str]]:
     if _suffix(file) in TEXT_SUFFIXES + PARQUET_SUFFIXES:
-        return frame_arguments(_frame(file, keys), keys, layers, file)
+        return frame_arguments(_chunks(file, keys), keys, layers, file)
     return bundle_arguments(file, keys)
 
 
@@ -111,13 +120,18 @@ def _column(file: Path, role: str, keys: Mapping[str, str]) -> Any:
             raise LayerlensError(f"{file} must hold a list of the {role}, in order.")
         return listed
     if (suffix := _suffix(file)) in TEXT_SUFFIXES:
-        lines = [line.strip() for line in read_text(file).strip().splitlines()] or [""]
+        with opened_text(file) as text:
+            lines = [line.strip() for line in text.read().strip().splitlines()] or [""]
         if suffix == ".txt" or not set(lines[-1]) & set(SEPARATORS):
             values = pd.Series(
                 [line.strip('"') for line in lines[plain(lines[0]) in ALIASES[role] :] if line], dtype=object
             )
             return as_classes(values) if role == "labels" else values.to_numpy(str)
-    content = read_bundle(file) if suffix in NUMPY_SUFFIXES + TORCH_SUFFIXES else dict(_frame(file, keys).items())
+    content = (
+        read_bundle(file)
+        if suffix in NUMPY_SUFFIXES + TORCH_SUFFIXES
+        else dict(pd.concat([pd.DataFrame(), *_chunks(file, keys)]).items())
+    )
     if not (names := list(content) if len(content) == 1 else assign_roles(content, {}, file).get(role)):
         raise LayerlensError(f"{file} must have one column or array, or one named `{role}`. It has: {some(content)}.")
     return as_classes(found) if isinstance(found := content[names[0]], pd.Series) else found

@@ -1,23 +1,14 @@
-"""Heads: what turns a tap's features into logits, and their file in a run."""
+"""Heads: what turns a tap's features into logits."""
 
-import json
-from collections.abc import Sequence
 from math import prod
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from safetensors import safe_open
-from safetensors.torch import load_file, save_file
 from torch import Tensor, nn
 
 from layerlens.networks.msdnet import unit
 from layerlens.networks.pooling import Grid
-from layerlens.store.files import reading, replacing, require_known_version
-
-KEY = "layerlens-heads"
-VERSION = 1
 
 
 class LinearHead(nn.Module):
@@ -105,41 +96,3 @@ class BayesianHead(LinearHead):
 def posterior_variance(features: Tensor, whitener: Tensor) -> Tensor:
     """h' R' R h for each h = (features, 1)."""
     return nn.functional.linear(features, whitener[:, :-1], whitener[:, -1]).square_().sum(dim=1)
-
-
-KINDS = {kind.__name__: kind for kind in (LinearHead, ConvHead, BayesianHead, nn.Identity)}
-
-
-def heads_file(run: Path, probe: str) -> Path:
-    return run / "heads" / f"{probe}.safetensors"
-
-
-def save_whiteners(whiteners: Sequence[Tensor], run: Path, probe: str) -> None:
-    """The Laplace feature factors, which only the `laplace` policy needs at run time."""
-    with replacing(heads_file(run, f"{probe}-laplace")) as temporary:
-        save_file({str(tap): whitener.cpu().contiguous() for tap, whitener in enumerate(whiteners)}, temporary)
-
-
-def load_whiteners(run: Path, probe: str) -> list[Tensor]:
-    with reading(path := heads_file(run, f"{probe}-laplace")):
-        stored = load_file(path)
-    return [stored[str(tap)] for tap in range(len(stored))]
-
-
-def save_heads(heads: Sequence[nn.Module], path: Path, fitted_on: str) -> None:
-    """`fitted_on` is a hash of everything that the heads depend on."""
-    kinds = [{"kind": type(head).__name__, **getattr(head, "arguments", {})} for head in heads]
-    tensors = {name: tensor.cpu().contiguous() for name, tensor in nn.ModuleList(heads).state_dict().items()}
-    with replacing(path) as temporary:
-        save_file(tensors, temporary, {KEY: json.dumps({"version": VERSION, "fitted_on": fitted_on, "heads": kinds})})
-
-
-def load_heads(path: Path) -> tuple[list[nn.Module], str]:
-    """The heads, and the hash that they were saved with."""
-    with reading(path):
-        with safe_open(path, "pt") as file:
-            described = json.loads(file.metadata()[KEY])
-        require_known_version(described["version"], VERSION, path)
-        heads = nn.ModuleList(KINDS[arguments.pop("kind")](**arguments) for arguments in described["heads"])
-        heads.load_state_dict(load_file(path))
-    return list(heads.requires_grad_(False).eval()), described["fitted_on"]

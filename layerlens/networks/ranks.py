@@ -25,6 +25,11 @@ class Ranks:
     def leads(self) -> bool:
         return self.rank == 0
 
+    @property
+    def turns(self) -> slice:
+        """This rank's items of a list that the ranks take in turn."""
+        return slice(self.rank, None, self.size)
+
     def agree(self, value: Value) -> Value:
         """Wait for every rank, then return the leader's `value`."""
         values = [value] * self.size

@@ -12,7 +12,7 @@ from layerlens.analysis.softmax import Readings
 from layerlens.display import html_card
 from layerlens.errors import LayerlensError
 from layerlens.planning.goals import ACCURACY, MAX_DROP, Goal
-from layerlens.store.files import digest, read_json, require_known_version, write_json
+from layerlens.store.files import digest, read_document, write_document
 from layerlens.trace import Trace
 
 FORMAT, VERSION = "layerlens-policy", 1
@@ -116,9 +116,7 @@ class Policy:
             }
             for gate in self.gates
         ]
-        write_json(
-            {"format": FORMAT, "version": VERSION, "promise": self.promise, **asdict(self), "gates": gates}, path
-        )
+        write_document({"promise": self.promise, **asdict(self), "gates": gates}, path, FORMAT, VERSION)
         return path
 
     @classmethod
@@ -127,11 +125,8 @@ class Policy:
         path = Path(path, FILE) if Path(path).is_dir() else Path(path)
         if not path.exists():
             raise LayerlensError(f"There is no policy at {path}. Make one with `layerlens plan`.")
-        stored = read_json(path)
-        if not isinstance(stored, dict) or stored.get("format") != FORMAT:
-            raise LayerlensError(f"{path} is not a policy from `layerlens plan`.")
+        stored = read_document(path, FORMAT, VERSION)
         try:
-            require_known_version(stored["version"], VERSION, path)
             gates = tuple(
                 Gate(
                     g["layer"],

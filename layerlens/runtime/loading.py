@@ -8,7 +8,7 @@ from torch import nn
 from layerlens.data.loaders import TokenMask
 from layerlens.errors import LayerlensError
 from layerlens.networks.devices import choose_device
-from layerlens.networks.heads import heads_file, load_heads, load_whiteners
+from layerlens.networks.head_files import heads_file, load_heads, load_whiteners
 from layerlens.networks.loading import load_model
 from layerlens.networks.weights import weights_hash
 from layerlens.planning.policy import Policy

@@ -15,6 +15,12 @@ from safetensors import SafetensorError
 
 from layerlens.errors import LayerlensError
 
+CHECKSUM = "checksum"
+
+
+class Damaged(LayerlensError):
+    """A file is missing, or does not hold what was written."""
+
 
 @contextmanager
 def reading(path: Path) -> Iterator[None]:
@@ -23,9 +29,9 @@ def reading(path: Path) -> Iterator[None]:
     except LayerlensError:
         raise
     except FileNotFoundError as error:
-        raise LayerlensError(f"{path} is missing. Restore it, or make it again.") from error
+        raise Damaged(f"{path} is missing. Restore it, or make it again.") from error
     except (OSError, ValueError, pa.ArrowException, SafetensorError) as error:
-        raise LayerlensError(f"Cannot read {path}, which is damaged or of another kind: {error}") from error
+        raise Damaged(f"Cannot read {path}, which is damaged or of another kind: {error}") from error
 
 
 @contextmanager
@@ -44,6 +50,12 @@ def replacing(path: Path) -> Iterator[Path]:
         raise LayerlensError(f"Cannot write {path}: {getattr(error, 'strerror', None) or error}.") from error
 
 
+def discard_half_written(folder: Path, pattern: str) -> None:
+    """What killed writers left of the files that match `pattern`. Only for the holder of their lock."""
+    for temporary in folder.glob(f".{pattern}.[0-9]*.tmp"):
+        temporary.unlink()
+
+
 def write_json(content: Any, path: Path) -> None:
     with replacing(path) as temporary:
         temporary.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
@@ -52,6 +64,22 @@ def write_json(content: Any, path: Path) -> None:
 def read_json(path: Path) -> Any:
     with reading(path):
         return json.loads(path.read_bytes())
+
+
+def write_document(content: dict[str, Any], path: Path, kind: str, version: int) -> None:
+    """JSON that names its format, and carries a checksum."""
+    stored = json.loads(json.dumps({"format": kind, "version": version, **content}))
+    write_json(stored | {CHECKSUM: digest(stored)}, path)
+
+
+def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
+    stored = read_json(path)
+    if not isinstance(stored, dict) or stored.get("format") != kind:
+        raise LayerlensError(f"{path} was not written by layerlens as a {kind.removeprefix('layerlens-')}.")
+    require_known_version(stored.get("version", 0), version, path)
+    if CHECKSUM in stored:
+        require_checksum(stored.pop(CHECKSUM), digest(stored), path)
+    return stored
 
 
 def write_parquet(table: pa.Table, path: Path) -> None:
@@ -84,6 +112,11 @@ def digest(*parts: Any) -> str:
             np.ascontiguousarray(part).data if hasattr(part, "dtype") else json.dumps(part, sort_keys=True).encode()
         )
     return total.hexdigest()[:16]
+
+
+def require_checksum(stored: object, found: object, path: Path) -> None:
+    if stored != found:
+        raise Damaged(f"{path} is damaged or was edited, and fails its checksum. Restore it, or make it again.")
 
 
 def require_known_version(found: int, known: int, path: Path) -> None:

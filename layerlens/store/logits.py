@@ -1,9 +1,8 @@
 """RUN/logits: raw float32 logits. A row group holds every layer of a few samples of one split."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
-from itertools import groupby
 from pathlib import Path
 
 import numpy as np
@@ -16,7 +15,7 @@ from layerlens.store.files import reading, replacing
 
 BLOCK_VALUES = 1 << 21
 BLOCK_SAMPLES = 2048
-BLOCKS_PER_PART = 64
+BLOCKS_PER_PART = 16
 SPLITS = ("cal", "test")
 
 LOGITS = pa.field("logits", pa.list_(pa.field("element", pa.float32(), nullable=False)), nullable=False)
@@ -44,21 +43,23 @@ def blocks_over(
     )
 
 
-def write_logits(run: Path, ids: pa.Array, blocks: Iterable[tuple[Block, np.ndarray]]) -> list[str]:
+def parts_of(blocks: Sequence[Block]) -> dict[str, list[Block]]:
+    """The blocks of each file, by its path in the run."""
+    by_split = {name: [block for block in blocks if block.split == name] for name in SPLITS}
+    return {
+        f"logits/{name}-{number:05}.parquet": of_split[span]
+        for name, of_split in by_split.items()
+        for number, span in enumerate(spans(len(of_split), BLOCKS_PER_PART))
+    }
+
+
+def write_logits(path: Path, ids: pa.Array, blocks: Iterable[tuple[Block, np.ndarray]]) -> None:
     schema = pa.schema([("sample_id", ids.type), ("layer", pa.int32()), LOGITS])
     plain = {"compression": "none", "use_dictionary": False, "write_statistics": ["sample_id", "layer"]}
-    parts = []
-    for split, of_split in groupby(blocks, key=lambda item: item[0].split):
-        for number, of_part in groupby(enumerate(of_split), key=lambda item: item[0] // BLOCKS_PER_PART):
-            parts.append(f"logits/{split}-{number:05}.parquet")
-            with (
-                replacing(run / parts[-1]) as temporary,
-                pq.ParquetWriter(temporary, schema, write_page_checksum=True, **plain) as writer,
-            ):
-                for _, (block, logits) in of_part:
-                    group = _row_group(ids.take(block.rows), logits, schema)
-                    writer.write_table(group, row_group_size=len(group))
-    return parts
+    with replacing(path) as temporary, pq.ParquetWriter(temporary, schema, write_page_checksum=True, **plain) as writer:
+        for block, logits in blocks:
+            group = _row_group(ids.take(block.rows), logits, schema)
+            writer.write_table(group, row_group_size=len(group))
 
 
 def _row_group(ids: pa.Array, logits: np.ndarray, schema: pa.Schema) -> pa.Table:

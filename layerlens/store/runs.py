@@ -1,8 +1,9 @@
 """A run folder's life: complete, unfinished or refused, and written by one process at a time."""
 
 import shutil
+import uuid
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
@@ -10,13 +11,14 @@ from filelock import FileLock, Timeout
 
 from layerlens.errors import LayerlensError
 from layerlens.store.derived import discard_derived
-from layerlens.store.files import read_json, require_known_version, write_json
+from layerlens.store.files import Damaged, discard_half_written, read_document, read_json, write_document, write_json
 
 FORMAT = "layerlens-trace"
 VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"
 LOCK = ".lock"
+STAGING = ".staging"
 TRACE_FILES = (
     "samples.parquet",
     "predictions/part-[0-9]*.parquet",
@@ -34,11 +36,7 @@ def read_manifest(run: Path) -> dict[str, Any]:
             command = read_json(run / UNFINISHED)["command"]
             raise LayerlensError(f"{run} is unfinished. Run the same `layerlens {command}` again to finish it.")
         raise LayerlensError(f"There is no run at {run}. Make one with `layerlens extract` or `layerlens import`.")
-    manifest = read_json(run / MANIFEST)
-    if not isinstance(manifest, dict) or manifest.get("format") != FORMAT:
-        raise LayerlensError(f"{run / MANIFEST} was not written by layerlens. Choose another folder.")
-    require_known_version(manifest["version"], VERSION, run / MANIFEST)
-    return manifest
+    return read_document(run / MANIFEST, FORMAT, VERSION)
 
 
 class RunWriter:
@@ -46,14 +44,24 @@ class RunWriter:
 
     def __init__(self, run: Path, command: str, overwrite: bool) -> None:
         self.run, self.command, self.overwrite = run, command, overwrite
-        self.staging = run / ".staging"
-        self.present = read_manifest(run) if (run / MANIFEST).exists() else None
+        self.present: dict[str, Any] | None = None
+        # Until it is read, a damaged manifest could be anyone's. Our samples beside it say that it is ours.
+        with suppress(Damaged) if overwrite and (run / "samples.parquet").exists() else nullcontext():
+            self.present = read_manifest(run) if (run / MANIFEST).exists() else None
 
     def begin(self, settings: dict[str, Any]) -> None:
         """Mark the run as unfinished. Unfinished work under other `settings` is only given up on request."""
         if (self.run / UNFINISHED).exists() and not self.present and any(self.run.glob("features/*/*")):
-            self.require_same(read_json(self.run / UNFINISHED)["settings"], settings)
+            begun = read_json(self.run / UNFINISHED)
+            self.require_same(begun | begun["settings"], {"command": self.command} | settings)
         write_json({"command": self.command, "settings": settings}, self.run / UNFINISHED)
+
+    def staging(self, key: str | None) -> Path:
+        """The folder to stage in. It keeps what an interrupted command staged under the same `key`, and no other."""
+        folder = self.run / STAGING / (key or uuid.uuid4().hex)
+        for other in set(folder.parent.glob("*")) - {folder}:
+            shutil.rmtree(other, ignore_errors=True)
+        return folder
 
     def require_same(self, present: dict[str, Any], wanted: dict[str, Any]) -> None:
         changed = [key for key in wanted if present.get(key) != wanted[key]]
@@ -68,19 +76,19 @@ class RunWriter:
         (self.run / MANIFEST).unlink(missing_ok=True)
         self.present = None
 
-    def commit(self, manifest: dict[str, Any]) -> None:
+    def commit(self, staging: Path, manifest: dict[str, Any]) -> None:
         if not self.present or self.present["id"] != manifest["id"]:
             discard_derived(self.run)
         self.abandon()
         for pattern in TRACE_FILES:
             for old in self.run.glob(pattern):
                 old.unlink()
-            for new in self.staging.glob(pattern):
-                target = self.run / new.relative_to(self.staging)
+            for new in staging.glob(pattern):
+                target = self.run / new.relative_to(staging)
                 target.parent.mkdir(exist_ok=True)
                 new.replace(target)
-        self.present = {"format": FORMAT, "version": VERSION, **manifest}
-        write_json(self.present, self.run / MANIFEST)
+        write_document(manifest, self.run / MANIFEST, FORMAT, VERSION)
+        self.present = read_manifest(self.run)
 
 
 @contextmanager
@@ -107,13 +115,18 @@ def writing_run(run: Path, command: str, overwrite: bool) -> Iterator[RunWriter]
         raise LayerlensError(f"{taken[0]} is in the way, and is not part of a run. Choose another folder.")
     with exclusive(run / LOCK, run):
         writer = RunWriter(run, command, overwrite)
-        shutil.rmtree(writer.staging, ignore_errors=True)
-        for half_written in run.glob("features/**/.shard-*.tmp"):
-            half_written.unlink()
+        for name in (MANIFEST, UNFINISHED):
+            discard_half_written(run, name)
         try:
             yield writer
-        finally:
-            shutil.rmtree(writer.staging, ignore_errors=True)
-            if (run / MANIFEST).exists():
-                with suppress(OSError):
-                    (run / UNFINISHED).unlink()
+        except LayerlensError:
+            _tidy_if_complete(run)
+            raise
+        _tidy_if_complete(run)
+
+
+def _tidy_if_complete(run: Path) -> None:
+    if (run / MANIFEST).exists():
+        shutil.rmtree(run / STAGING, ignore_errors=True)
+        with suppress(OSError):
+            (run / UNFINISHED).unlink()

@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 import pyarrow as pa
-from safetensors.numpy import load_file, save_file
 
-from layerlens.store.files import read_parquet, reading, replacing, write_parquet
+from layerlens.store.arrays import read_arrays, write_arrays
+from layerlens.store.files import read_parquet, write_parquet
 
 THUMBNAILS = "thumbnails.parquet"
 LAPLACE = "laplace.safetensors"
@@ -29,13 +29,11 @@ class Posterior:
     factor: np.ndarray
 
     def write(self, run: Path) -> None:
-        with replacing(run / LAPLACE) as temporary:
-            save_file({name: np.ascontiguousarray(array) for name, array in vars(self).items()}, temporary)
+        write_arrays(run / LAPLACE, vars(self))
 
     @classmethod
     def read(cls, run: Path) -> "Posterior":
-        with reading(run / LAPLACE):
-            return cls(**load_file(run / LAPLACE))
+        return cls(**read_arrays(run / LAPLACE))
 
 
 def write_thumbnails(images: dict[str, bytes], run: Path) -> None:

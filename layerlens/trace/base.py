@@ -15,7 +15,7 @@ from layerlens.display import html_card
 from layerlens.errors import NotApplicable, require_choice
 from layerlens.store.files import digest, write_parquet
 from layerlens.store.logits import SPLITS
-from layerlens.store.runs import RunWriter, writing_run
+from layerlens.store.runs import writing_run
 
 Value = TypeVar("Value")
 
@@ -34,6 +34,8 @@ class BaseTrace(ABC):
     provenance: dict[str, Any] = field(default_factory=dict)
     path: Path | None = None
     id: str | None = None
+    # Stands for the content before it has been read, so that an interrupted save can go on from where it was.
+    resume_key: str | None = None
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
@@ -69,18 +71,18 @@ class BaseTrace(ABC):
         """Write the trace to a run folder, and return it as read from there."""
         with writing_run(Path(run).expanduser(), "import", overwrite) as writer:
             writer.begin({})
-            manifest = self.stage(writer)
+            manifest = self.stage(staging := writer.staging(self.resume_key))
             if writer.present:
                 writer.require_same({"content": writer.present["id"]}, {"content": manifest["id"]})
                 if writer.present["id"] == manifest["id"]:
                     manifest["settings"] = writer.present["settings"]
-            return self.commit(writer, manifest)
+            writer.commit(staging, manifest)
+            return self.open(writer.run, manifest)
 
-    def stage(self, writer: RunWriter) -> dict[str, Any]:
-        """Write the files into the staging folder, and return their manifest."""
-        samples = self._samples()
-        write_parquet(samples, writer.staging / "samples.parquet")
-        described, checksum = self._write_outputs(writer.staging)
+    def stage(self, folder: Path) -> dict[str, Any]:
+        """Write the files into a staging folder, and return their manifest."""
+        write_parquet(self._samples(), folder / "samples.parquet")
+        described, checksum = self._write_outputs(folder)
         described |= {"task": self.TASK, "layers": self.layers, "costs": asdict(self.costs)}
         identity = digest(described, checksum, self.ids.tolist(), self.split == "cal")
         times = self.times and asdict(self.times)
@@ -93,10 +95,6 @@ class BaseTrace(ABC):
             "provenance": written,
             "settings": {},
         }
-
-    def commit(self, writer: RunWriter, manifest: dict[str, Any]) -> Self:
-        writer.commit(manifest)
-        return self.open(writer.run, manifest)
 
     def _samples(self) -> pa.Table:
         return pa.table({"sample_id": self.ids, "split": pa.array(SPLITS).take((self.split == "test").astype(int))})

@@ -137,7 +137,10 @@ class Trace(BaseTrace):
         return self.labels != UNLABELLED
 
     def map_blocks(
-        self, function: Callable[[Block, np.ndarray], Result], among: str | list[Block] | None = None
+        self,
+        function: Callable[[Block, np.ndarray], Result],
+        among: str | list[Block] | None = None,
+        threads: int | None = None,
     ) -> Iterator[Result]:
         """Apply `function` to the blocks of a split, or those listed, and their logits: on all cores, in order."""
 
@@ -151,7 +154,7 @@ class Trace(BaseTrace):
 
         self.require_logits()
         listed = among if isinstance(among, list) else [b for b in self.blocks if among in (None, b.split)]
-        return thread_map(apply, listed)
+        return thread_map(apply, listed, threads)
 
     def logits(self, split: str | None = None) -> np.ndarray:
         """All the logits in memory, of shape (layers, samples, classes)."""
@@ -224,7 +227,9 @@ class Trace(BaseTrace):
         blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
         provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
         unstored: dict[str, Any] = (
-            dict.fromkeys(("posterior", "known_readings", "pointwise", "path", "id")) | {"raw": False} | changes
+            dict.fromkeys(("posterior", "known_readings", "pointwise", "path", "id", "resume_key"))
+            | {"raw": False}
+            | changes
         )
         return replace(self, blocks=blocks, provenance=provenance, transform=apply, **unstored)
 

@@ -15,7 +15,9 @@ from layerlens.trace import arrays, outputs
 Fields = dict[str, Any]
 
 
-def logit_fields(logits: Any, probabilities: bool, raw: bool, order: str | None, **about: Any) -> Fields:
+def logit_fields(
+    logits: Any, probabilities: bool = False, raw: bool = True, order: str | None = None, **about: Any
+) -> Fields:
     values = outputs.logit_layers(logits, _count(about), order)
     fields = _sample_fields((len(values), *values[0].shape), **about)
     outputs.check_probabilities(values, fields["layers"], probabilities)
@@ -25,11 +27,11 @@ def logit_fields(logits: Any, probabilities: bool, raw: bool, order: str | None,
     return fields | {"blocks": blocks, "raw": raw and not are_logs}
 
 
-def prediction_fields(prediction: Any, confidence: Any, order: str | None, **about: Any) -> Fields:
+def prediction_fields(prediction: Any, confidence: Any, order: str | None = None, **about: Any) -> Fields:
     predicted = np.stack(outputs.per_layer(prediction, 1, _count(about), order, "predictions"))
     sure = np.stack(outputs.per_layer(confidence, 1, _count(about), order, "confidences"))
-    if about["classes"] is None:
-        labels = [] if about["labels"] is None else [as_array(about["labels"])]
+    if about.get("classes") is None:
+        labels = [] if about.get("labels") is None else [as_array(about["labels"])]
         about["classes"] = arrays.classes_in(predicted, *labels)
     fields = _sample_fields((*predicted.shape, len(about["classes"])), **about)
     readings = Readings.empty(*predicted.shape)
@@ -48,12 +50,19 @@ def prediction_fields(prediction: Any, confidence: Any, order: str | None, **abo
 
 
 def _count(about: Fields) -> int | None:
-    given = [name for name in ("labels", "ids") if about[name] is not None]
+    given = [name for name in ("labels", "ids") if about.get(name) is not None]
     return len(as_column(about[given[0]], None, given[0])) if given else None
 
 
 def _sample_fields(
-    shape: tuple[int, ...], labels: Any, split: Any, cost: Any, layers: Any, classes: Any, ids: Any, seed: int
+    shape: tuple[int, ...],
+    labels: Any = None,
+    split: Any = None,
+    cost: Any = None,
+    layers: Any = None,
+    classes: Any = None,
+    ids: Any = None,
+    seed: int = 0,
 ) -> Fields:
     depth, count, width = shape
     ids, classes = arrays.as_ids(ids, count), arrays.as_names(classes, width, "class", "{}")

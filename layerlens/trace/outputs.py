@@ -1,6 +1,5 @@
 """Model outputs as users pass them: which axis is which, whether they are probabilities, and reading them in blocks."""
 
-import mmap
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -10,6 +9,7 @@ from layerlens.analysis.inputs import as_array
 from layerlens.analysis.parallel import TILE_VALUES, spans
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.limits import require_within_limit
+from layerlens.store.mapped import take
 
 Order = Literal["layers-first", "samples-first"]
 
@@ -72,17 +72,8 @@ def take_rows(layers: Sequence[np.ndarray], rows: np.ndarray, logarithm: bool) -
     block = np.empty((len(layers), len(rows), layers[0].shape[1]), np.float32)
     with np.errstate(divide="ignore", over="ignore"):
         for layer, out in zip(layers, block, strict=True):
-            out[:] = np.log(layer[rows], dtype=float) if logarithm else layer[rows]
-            _release(layer)
+            out[:] = np.log(take(layer, rows), dtype=float) if logarithm else take(layer, rows)
     return block
-
-
-def _release(array: Any) -> None:
-    """Pages of a mapped file count as resident until they are given up."""
-    while isinstance(array.base, np.ndarray):
-        array = array.base
-    if isinstance(array, np.memmap) and array.mode == "r" and hasattr(array.base, "madvise"):
-        array.base.madvise(mmap.MADV_DONTNEED)
 
 
 def are_probabilities(rows: np.ndarray, *, logs: bool = False) -> bool:
@@ -90,11 +81,10 @@ def are_probabilities(rows: np.ndarray, *, logs: bool = False) -> bool:
 
     def holds(tile: np.ndarray) -> bool:
         with np.errstate(over="ignore", invalid="ignore"):
-            tile = np.exp(tile, dtype=np.float32) if logs else tile.copy()
-            _release(rows)
+            tile = np.exp(tile, dtype=np.float32) if logs else tile
             return bool(tile.min() >= 0 and np.abs(tile.sum(axis=1, dtype=float) - 1).max() < SUM_TOLERANCE)
 
-    return all(holds(rows[tile]) for tile in spans(len(rows), TILE_VALUES // rows.shape[1]))
+    return all(holds(take(rows, tile)) for tile in spans(len(rows), TILE_VALUES // rows.shape[1]))
 
 
 def check_probabilities(values: Sequence[np.ndarray], layers: Sequence[str], declared: bool) -> None:

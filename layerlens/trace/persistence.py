@@ -8,10 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pyarrow as pa
 
+from layerlens.analysis.parallel import thread_map
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.errors import LayerlensError
+from layerlens.store.arrays import read_arrays, write_arrays
 from layerlens.store.files import digest
-from layerlens.store.logits import Block, open_logits, write_logits
+from layerlens.store.logits import Block, open_logits, parts_of, write_logits
 from layerlens.store.predictions import read_predictions, write_predictions
 from layerlens.store.runs import read_manifest
 from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
@@ -20,18 +22,48 @@ if TYPE_CHECKING:
     from layerlens.trace.classification import Trace
 
 
+def write_parts(trace: "Trace", folder: Path, known: Readings | None = None, share: slice = slice(None)) -> None:
+    """Those of a `share` of the logits' files that `folder` lacks.
+
+    Each is followed by a receipt, with its readings and checksums. Unless the readings are `known`, they are
+    computed in the same pass.
+    """
+    ids = pa.array(trace.ids)
+
+    def write(part: tuple[str, list[Block]]) -> None:
+        name, blocks = part
+        pieces, checksums = [], []
+
+        def prepare(block: Block, logits: np.ndarray) -> tuple[Block, np.ndarray]:
+            rows = block.rows
+            pieces.append(known.select(np.s_[:, rows]) if known else read_softmax(logits, trace.labels[rows]))
+            checksums.append(zlib.crc32(np.ascontiguousarray(logits).data))
+            return block, logits
+
+        write_logits(folder / name, ids, trace.map_blocks(prepare, blocks, threads=1))
+        readings = Readings(*(np.concatenate(column, axis=1) for column in zip(*pieces, strict=True)))
+        write_arrays(_receipt(folder / name), readings._asdict() | {"checksums": checksums})
+
+    mine = list(parts_of(trace.blocks).items())[share]
+    list(thread_map(write, [part for part in mine if not _is_written(folder / part[0])]))
+
+
+def _receipt(part: Path) -> Path:
+    return part.with_suffix(".safetensors")
+
+
+def _is_written(part: Path) -> bool:
+    return part.exists() and _receipt(part).exists()
+
+
 def write_outputs(trace: "Trace", keys: pa.Table, known: Readings | None, folder: Path) -> tuple[dict[str, Any], str]:
-    """Unless the readings are `known`, they are computed in the pass that writes the logits."""
+    write_parts(trace, folder, known)
     readings, checksums = known or Readings.empty(len(trace.layers), len(trace)), []
-
-    def prepare(block: Block, logits: np.ndarray) -> tuple[Block, np.ndarray]:
-        if known is None:
-            readings.assign(np.s_[:, block.rows], read_softmax(logits, trace.labels[block.rows]))
-        checksums.append(zlib.crc32(np.ascontiguousarray(logits).data))
-        return block, logits
-
-    blocks = trace.map_blocks(prepare) if trace.blocks else ()
-    parts = {"logits": write_logits(folder, keys["sample_id"].combine_chunks(), blocks)}
+    for name, blocks in (logits := parts_of(trace.blocks)).items():
+        receipt = read_arrays(_receipt(folder / name))
+        checksums += receipt.pop("checksums").tolist()
+        readings.assign(np.s_[:, np.concatenate([block.rows for block in blocks])], Readings(**receipt))
+    parts = {"logits": list(logits)}
     parts["predictions"] = write_predictions(folder, keys, readings._asdict())
     if trace.posterior:
         trace.posterior().write(folder)

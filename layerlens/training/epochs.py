@@ -34,7 +34,7 @@ def run_epochs(
     for epoch in range(checkpoint.epochs_done, recipe.epochs):
         # Seeded by epoch, so that a resumed run draws the same batches as an uninterrupted one.
         random = np.random.default_rng([checkpoint.settings["seed"], epoch])
-        rows = [batch[ranks.rank :: ranks.size] for batch in np.array_split(random.permutation(len(learns)), steps)]
+        rows = [batch[ranks.turns] for batch in np.array_split(random.permutation(len(learns)), steps)]
         random = random.spawn(ranks.size)[ranks.rank] if ranks.rank else random
         started, totals = perf_counter(), torch.zeros((), device=device)
         stepper.network.train()

@@ -1,5 +1,6 @@
 """`train`: all exits of a network together, with a checkpoint after every epoch."""
 
+import glob
 from contextlib import nullcontext
 from dataclasses import asdict, replace
 from pathlib import Path
@@ -24,7 +25,7 @@ from layerlens.networks.checkpoints import Checkpoint, read_checkpoint
 from layerlens.networks.devices import choose_device
 from layerlens.networks.ranks import joined
 from layerlens.progress import note
-from layerlens.store.files import digest, write_parquet
+from layerlens.store.files import Damaged, digest, discard_half_written, write_parquet
 from layerlens.store.runs import exclusive
 from layerlens.training.epochs import run_epochs
 from layerlens.training.recipes import Recipe, choose_recipe
@@ -79,6 +80,8 @@ def train(
         if min(plan.batch_size, len(learns)) < 2 * ranks.size and ranks.size > 1:
             raise LayerlensError(f"A batch is divided among {ranks.size} processes, so raise --batch-size.")
         checkpoint = _resume_or(fresh, output, overwrite)
+        for file in (output, _history_file(output)) if ranks.leads else ():
+            discard_half_written(file.parent, glob.escape(file.name))
         if checkpoint.epochs_done < plan.epochs:
             stepper = Stepper(checkpoint.network(output), plan, chosen_device, precision, ranks)
             for _ in run_epochs(checkpoint, stepper, learns, held_out, preprocessing):
@@ -125,8 +128,8 @@ def _resume_or(fresh: Checkpoint, output: Path, overwrite: bool) -> Checkpoint:
         return fresh
     try:
         present = read_checkpoint(output)
-    except LayerlensError:
-        what = "something other than a checkpoint"
+    except Damaged:
+        what = "something other than a whole checkpoint"
     else:
         if present.settings == fresh.settings:
             note(f"{output} has {present.epochs_done} of {fresh.settings['epochs']} epochs already.")
@@ -138,6 +141,9 @@ def _resume_or(fresh: Checkpoint, output: Path, overwrite: bool) -> Checkpoint:
     return fresh
 
 
+def _history_file(output: Path) -> Path:
+    return output.with_name(f"{output.name.removesuffix('.safetensors')}.history.parquet")
+
+
 def _save_history(checkpoint: Checkpoint, output: Path) -> None:
-    table = pa.Table.from_pylist(checkpoint.history)
-    write_parquet(table, output.with_name(f"{output.name.removesuffix('.safetensors')}.history.parquet"))
+    write_parquet(pa.Table.from_pylist(checkpoint.history), _history_file(output))
