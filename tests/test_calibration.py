@@ -110,8 +110,7 @@ def test_temperature_minimises_the_nll(seed, scale):
     )
 
 
-def test_a_subsample_of_sorted_classes_only_starts_the_search(monkeypatch):
-    monkeypatch.setattr("layerlens.analysis.temperature.TILE_VALUES", 200)
+def test_a_subsample_of_sorted_classes_only_starts_the_search():
     logits, labels = synthetic_logits(layers=2, samples=4000)
     order = np.argsort(labels)
     assert fit_temperature(logits[1, order], labels[order]).temperature == pytest.approx(

@@ -6,6 +6,7 @@ from scipy import stats
 
 import layerlens as ll
 from layerlens.analysis import avcs, conformal_threshold, seeding
+from layerlens.analysis.gamma import STRIDE, gamma
 from layerlens.sets import SET_METHODS
 
 
@@ -17,7 +18,9 @@ def test_the_conformal_rank_is_exact(count, alpha, expected):
 @pytest.mark.parametrize("shape", [1, 2.5, 300])
 def test_keyed_draws_have_their_distributions(shape):
     keys = seeding.sample_keys(np.arange(50_000), 0, "test")
-    assert stats.kstest(seeding.gamma(np.full(len(keys), shape), keys), stats.gamma(shape).cdf).pvalue > 0.001
+    drawn = gamma(np.full(400_000, shape), np.arange(400_000, dtype=np.uint32) * STRIDE)
+    assert abs(np.corrcoef(drawn[1:], drawn[:-1])[0, 1]) < 0.005
+    assert stats.kstest(drawn, stats.gamma(shape).cdf).pvalue > 0.001
     assert stats.kstest(seeding.normal(keys), "norm").pvalue > 0.001
 
 

@@ -9,15 +9,16 @@ from collections.abc import Sequence
 import numpy as np
 
 from layerlens.analysis.conformal import CalibrationPasses, SetRule, at_label, require_enough
-from layerlens.analysis.parallel import map_tiles
-from layerlens.analysis.seeding import gamma, mix
-from layerlens.analysis.softmax import count_true, row_sum
+from layerlens.analysis.gamma import STRIDE, gamma
+from layerlens.analysis.parallel import map_tiles, spans
+from layerlens.analysis.rows import at_least, count_true, row_sum
+from layerlens.analysis.seeding import mix
 from layerlens.errors import NotApplicable
 
 STEP = 0.5
 MAX_STEPS = 400
 SHIFTS_PAST_SURVIVAL = (0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 64, 256)
-REFINEMENTS = 7
+REFINEMENTS, SHIFTS_PER_PASS = 7, 2
 
 # A shift to add to the logits, and a threshold on the result.
 Setting = tuple[float, float]
@@ -30,13 +31,19 @@ def _concentration(logits: np.ndarray, shift: float, tau: float) -> np.ndarray:
 def _total(logits: np.ndarray, shift: float, tau: float) -> np.ndarray:
     """Each row's summed concentration: tau for every class that is in, and whatever each has above that."""
     cut = np.float32(tau - shift)
-    inside = count_true(logits >= cut)
-    return row_sum(np.maximum(logits, cut) - cut) + inside * np.float32(tau)
+    excess = logits - cut
+    inside = count_true(excess >= 0)
+    return row_sum(at_least(excess, 0, out=excess)) + inside * np.float32(tau)
+
+
+def _keys_at(keys: np.ndarray, layer: int | np.ndarray) -> np.ndarray:
+    """Each sample's key for the draw of class 0. That of class y is y strides further, and the lump's is one back."""
+    return mix(keys, layer).astype(np.uint32)
 
 
 def _lumped(total: np.ndarray, keys: np.ndarray) -> np.ndarray:
     """The summed draws of the remaining classes. Their total is 0 or at least 1, but for rounding."""
-    return gamma(np.maximum(total, 1), mix(keys, 0)) * (total > 0.5)
+    return gamma(np.maximum(total, 1), keys - STRIDE) * (total > 0.5)
 
 
 def _log_ratios(
@@ -49,11 +56,11 @@ def _log_ratios(
     jobs = [(layer, setting) for layer, of_layer in enumerate(settings) for setting in of_layer]
     total = cal.gather(lambda logits, *_: np.array([_total(logits[layer], *setting) for layer, setting in jobs]))
     own = np.array([_concentration(label_logits[layer], *setting) for layer, setting in jobs])
-    keys = mix(cal.keys, np.array([layer for layer, _ in jobs])[:, None])
+    keys = _keys_at(cal.keys, np.array([layer for layer, _ in jobs])[:, None])
 
     def of_tile(tile: slice) -> np.ndarray:
         mine, all_in = np.maximum(own[tile], 1), np.maximum(total[tile], 1)
-        drawn = gamma(mine, mix(keys[tile], cal.labels + 1))
+        drawn = gamma(mine, keys[tile] + cal.labels.astype(np.uint32) * STRIDE)
         ratio = mine / all_in * (drawn + _lumped(total[tile] - own[tile], keys[tile])) / drawn
         return np.where(own[tile] > 0, np.log(ratio), np.inf)
 
@@ -73,8 +80,11 @@ def _highest_cut(label_logits: np.ndarray, alpha: float) -> float:
 
 def _smallest_shift(cal: CalibrationPasses, label_logits: np.ndarray, alpha: float) -> float:
     def first_covering(shifts: np.ndarray) -> int | None:
-        ratios = np.array(_log_ratios(cal, label_logits, [[(shift, 1.0) for shift in shifts]] * cal.layers))
-        return next((at for at in range(len(shifts)) if _covers(ratios[:, at], alpha)), None)
+        for tried in spans(len(shifts), SHIFTS_PER_PASS):
+            ratios = _log_ratios(cal, label_logits, [[(shift, 1.0) for shift in shifts[tried]]] * cal.layers)
+            if any(covering := [_covers(of_shift, alpha) for of_shift in np.swapaxes(ratios, 0, 1)]):
+                return tried.start + covering.index(True)
+        return None
 
     least = max(0.0, 1 - _highest_cut(label_logits.min(axis=0), alpha))
     if least == 0 and first_covering(np.zeros(1)) == 0:
@@ -113,25 +123,26 @@ def members(logits: np.ndarray, keys: np.ndarray, shift: float, taus: Sequence[f
     _, samples, classes = logits.shape
     mask = np.zeros((len(logits), samples * classes), bool)
     alive = np.flatnonzero(logits[0] >= np.float32(taus[0] - shift))
-    log_ratio, starts = np.zeros(len(alive), np.float32), np.arange(samples + 1) * classes
+    ratio, inside, starts = np.ones(len(alive), np.float32), np.ones(len(alive), bool), np.arange(samples + 1) * classes
     for layer, tau in enumerate(taus):
-        own = _concentration(logits[layer].reshape(-1).take(alive), shift, tau)
-        if len(kept := np.flatnonzero(own)) < len(alive):
-            alive, log_ratio, own = alive.take(kept), log_ratio.take(kept), own.take(kept)
+        own = logits[layer].reshape(-1).take(alive, mode="wrap")
+        if len(kept := np.flatnonzero(inside & (own >= np.float32(tau - shift)))) < len(alive):
+            alive, ratio, own = alive.take(kept), ratio.take(kept), own.take(kept)
+        own += np.float32(shift)
         # `alive` ascends, so each sample's classes are one stretch of it.
         counts = np.diff(np.searchsorted(alive, starts))
-        layer_keys, total = mix(keys, layer), _total(logits[layer], shift, tau)
-        drawn = gamma(own, mix(np.repeat(layer_keys, counts), alive - np.repeat(starts[:-1] - 1, counts)))
+        layer_keys, total = _keys_at(keys, layer), _total(logits[layer], shift, tau)
+        row_keys = layer_keys - starts[:-1].astype(np.uint32) * STRIDE
+        drawn = gamma(own, np.repeat(row_keys, counts) + alive.astype(np.uint32) * STRIDE)
         drawn_total = _sums(drawn, counts) + _lumped(total - _sums(own, counts), layer_keys)
-        log_ratio += np.log(own / drawn * np.repeat((drawn_total / np.maximum(total, 1)).astype(np.float32), counts))
-        inside = log_ratio <= np.float32(-np.log(alpha))
-        alive, log_ratio = alive[inside], log_ratio[inside]
-        mask[layer, alive] = True
+        ratio *= np.divide(own, drawn, out=own)
+        ratio *= np.repeat((drawn_total / np.maximum(total, 1)).astype(np.float32), counts)
+        mask[layer][alive] = inside = ratio <= np.float32(1 / alpha)
     return mask.reshape(logits.shape)
 
 
 def _sums(values: np.ndarray, counts: np.ndarray) -> np.ndarray:
     """Of consecutive stretches of these lengths."""
     sums = np.zeros(len(counts))
-    sums[counts > 0] = np.add.reduceat(values, (np.cumsum(counts) - counts)[counts > 0], dtype=float)
+    sums[counts > 0] = np.add.reduceat(values, (np.cumsum(counts) - counts)[counts > 0])
     return sums

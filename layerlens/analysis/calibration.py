@@ -26,24 +26,26 @@ class Reliability:
 
     @property
     def ece(self) -> float:
-        return float(np.nansum(self.count * self.gap) / self.count.sum())
+        return float((self.count * self.gap)[self.count > 0].sum() / self.count.sum())
 
     @property
     def mce(self) -> float:
         return float(np.nanmax(self.gap))
 
 
-def bin_index(confidence: np.ndarray, edges: np.ndarray) -> np.ndarray:
-    """The bin of each confidence. Bins are closed on the right, and 0 falls in the first."""
+def bin_index(confidence: np.ndarray, bins: int) -> np.ndarray:
+    """Each confidence's bin, of equal width. Bins are closed on the right, and 0 falls in the first."""
     # In the confidences' own type, so that a float32 0.6 lies on the edge 0.6 and not just past it.
-    return np.searchsorted(edges[1:-1].astype(confidence.dtype), confidence, side="left")
+    edges = (np.arange(bins + 1) / bins).astype(confidence.dtype)
+    edges[0] = -1
+    index = np.multiply(confidence, bins, dtype=float).astype(np.intp)
+    return np.subtract(index, confidence <= edges.take(index), out=index)
 
 
-def group_mean(group: np.ndarray, values: np.ndarray, groups: int) -> np.ndarray:
+def group_mean(group: np.ndarray, values: np.ndarray, groups: int, count: np.ndarray | None = None) -> np.ndarray:
     """The mean of `values` in each group, NaN for an empty one."""
-    count = np.bincount(group, minlength=groups)
-    total = np.bincount(group, weights=values, minlength=groups)
-    return np.divide(total, count, out=np.full(groups, np.nan), where=count > 0)
+    count = np.bincount(group, minlength=groups) if count is None else count
+    return np.bincount(group, weights=values, minlength=groups) / np.where(count, count, np.nan)
 
 
 def reliability(confidence: Any, correct: Any, bins: int = 15, *, binning: Binning = "width") -> Reliability:
@@ -62,9 +64,9 @@ def reliability(confidence: Any, correct: Any, bins: int = 15, *, binning: Binni
         # Equal confidences share a bin, so the result cannot depend on the order of the samples.
         last_in_bin = -(-np.arange(1, bins) * len(confidence) // bins) - 1
         edges[1:-1] = np.sort(confidence)[last_in_bin]
-    index = bin_index(confidence, edges)
+    index = bin_index(confidence, bins) if binning == "width" else np.searchsorted(edges[1:-1], confidence)
     count = np.bincount(index, minlength=bins)
-    return Reliability(edges, count, group_mean(index, confidence, bins), group_mean(index, correct, bins))
+    return Reliability(edges, count, *(group_mean(index, values, bins, count) for values in (confidence, correct)))
 
 
 def ece(confidence: Any, correct: Any, bins: int = 15, *, binning: Binning = "width") -> float:
@@ -80,7 +82,7 @@ def as_fractions(values: Any, count: int | None, name: str) -> np.ndarray:
     column = as_column(values, count, name)
     if not len(column) or column.dtype.kind not in "biuf":
         raise LayerlensError(f"Expected {name} to hold numbers, but got {len(column)} of type {column.dtype}.")
-    if not (column.min() >= 0 and column.max() <= 1):
+    if column.dtype != bool and not (column.min() >= 0 and column.max() <= 1):
         raise LayerlensError(
             f"Expected {name} to lie between 0 and 1, but it runs from {column.min()} to {column.max()}."
         )

@@ -1,6 +1,6 @@
 """Split-conformal prediction sets: RAPS at each exit, and nested sets that hold at all exits at once."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fractions import Fraction
 from functools import cached_property
@@ -10,8 +10,9 @@ from typing import Any
 import numpy as np
 
 from layerlens.analysis.parallel import TILE_VALUES, spans, thread_map
+from layerlens.analysis.rows import at_least, count_true, row_sum
 from layerlens.analysis.seeding import mix, uniform
-from layerlens.analysis.softmax import count_true, log_softmax, row_sum, softmax
+from layerlens.analysis.softmax import log_softmax, softmax
 from layerlens.analysis.temperature import fit_temperature
 from layerlens.errors import LayerlensError, NotApplicable
 
@@ -123,6 +124,20 @@ def _raps_score(mass_through: np.ndarray, own: np.ndarray, above: np.ndarray, dr
     )
 
 
+def _least_in_raps(probabilities: np.ndarray, threshold: float, draw: np.ndarray) -> np.ndarray:
+    """The lowest probability in each row's set, or infinity if it is empty."""
+    ascending = np.array(probabilities, order="C")
+    ascending.sort(axis=1)
+    # The mass lies between 0 and 1, so the penalty alone settles the ranks outside this window.
+    stop = min(int(threshold / RAPS_PENALTY) + RAPS_FREE_RANKS + 1, ascending.shape[1])
+    start = min(max(0, int((threshold - 1) / RAPS_PENALTY) - 1), stop - 1)
+    ranks, before = np.arange(start, stop), ascending.shape[1] - start
+    window = np.ascontiguousarray(ascending[:, before - len(ranks) : before][:, ::-1])
+    mass = window.cumsum(axis=1) + row_sum(ascending[:, before:])[:, None]
+    size = start + count_true(_raps_score(mass, window, ranks, draw[:, None]) <= threshold)
+    return np.where(size > 0, at_label(ascending, -size), np.inf)
+
+
 def fit_raps(cal: CalibrationPasses, alpha: float) -> SetRule:
     """Equally probable classes share the first one's place, so they are in or out together."""
     require_enough(len(cal.labels), alpha)
@@ -131,7 +146,9 @@ def fit_raps(cal: CalibrationPasses, alpha: float) -> SetRule:
         probabilities = softmax(logits)
         own = at_label(probabilities, labels)
         before = probabilities > own[:, None]
-        return _raps_score(row_sum(probabilities * before) + own, own, count_true(before), uniform(keys))
+        return _raps_score(
+            row_sum(np.multiply(probabilities, before, out=probabilities)) + own, own, count_true(before), uniform(keys)
+        )
 
     scores = cal.gather(lambda z, y, keys: np.array([label_score(z[at], y, mix(keys, at)) for at in range(len(z))]))
     thresholds = [conformal_threshold(layer, alpha) for layer in scores]
@@ -140,33 +157,26 @@ def fit_raps(cal: CalibrationPasses, alpha: float) -> SetRule:
         mask = np.empty(logits.shape, bool)
         for layer, threshold in enumerate(thresholds):
             probabilities = softmax(logits[layer])
-            # Past this rank, the penalty alone is over the threshold.
-            top = np.sort(probabilities, axis=1)[:, ::-1][:, : int(threshold / RAPS_PENALTY) + RAPS_FREE_RANKS + 1]
-            scores = _raps_score(top.cumsum(axis=1), top, np.arange(top.shape[1]), uniform(mix(keys, layer))[:, None])
-            size = count_true(scores <= threshold)
-            np.greater_equal(
-                probabilities, np.where(size > 0, at_label(top, size - 1), np.inf)[:, None], out=mask[layer]
-            )
+            least = _least_in_raps(probabilities, threshold, uniform(mix(keys, layer)))
+            np.greater_equal(probabilities, least[:, None], out=mask[layer])
         return mask
 
     return SetRule(members, {"thresholds": thresholds})
 
 
-def _nested_scores(logits: np.ndarray, temperatures: np.ndarray) -> np.ndarray:
-    """Each class's worst score so far: how unlikely a blend of the exits finds it, weighed by the exits left.
+def _nested_scores(logits: np.ndarray, temperatures: np.ndarray) -> Iterator[np.ndarray]:
+    """Exit by exit, each class's score: how unlikely a blend of the exits so far finds it, weighed by the exits left.
 
     Dropping a class early shortens every later set too, so it is worth more risk.
     """
-    scores, blend = np.empty(logits.shape, np.float32), np.zeros(logits.shape[1:], np.float32)
-    for layer, out in enumerate(scores):
-        weight = 1 - NESTED_MEMORY if layer else 1
+    blend = None
+    for layer, temperature in enumerate(temperatures):
+        scaled = logits[layer] * np.float32((1 - NESTED_MEMORY if layer else 1) / temperature)
+        if blend is not None:
+            scaled += np.multiply(blend, np.float32(NESTED_MEMORY), out=blend)
         # Floored, so that one exit's masked class does not stay infinitely unlikely and leave no class at all.
-        blend = np.maximum(log_softmax(logits[layer] * np.float32(weight / temperatures[layer]) + blend), -1e4)
-        np.subtract(np.float32(NESTED_URGENCY * np.log(len(logits) - layer)), blend, out=out)
-        if layer:
-            np.maximum(out, scores[layer - 1], out=out)
-        blend *= np.float32(NESTED_MEMORY)
-    return scores
+        blend = at_least(blend := log_softmax(scaled), -1e4, out=blend)
+        yield np.subtract(np.float32(NESTED_URGENCY * np.log(len(logits) - layer)), blend, out=scaled)
 
 
 def fit_nested(cal: CalibrationPasses, alpha: float) -> SetRule:
@@ -179,10 +189,16 @@ def fit_nested(cal: CalibrationPasses, alpha: float) -> SetRule:
         fits = list(thread_map(lambda layer: fit_temperature(layer, shaping.labels), shaping.gather(lambda z, *_: z)))
         temperatures = np.array([1.0 if fit.at_bound else fit.temperature for fit in fits])
         shapes = cal.keys <= shaping.keys.max()
-    scores = cal.gather(lambda logits, labels, _: at_label(_nested_scores(logits, temperatures)[-1:], labels))
-    threshold = conformal_threshold(scores[0, ~shapes], alpha)
-    settings = {"threshold": threshold, "temperatures": temperatures.tolist()}
-    return SetRule(lambda logits, _: _nested_scores(logits, temperatures) <= threshold, settings)
+
+    def worst_score(logits: np.ndarray, labels: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return np.max([at_label(scores, labels) for scores in _nested_scores(logits, temperatures)], 0, keepdims=True)
+
+    threshold = conformal_threshold(cal.gather(worst_score)[0, ~shapes], alpha)
+
+    def members(logits: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return running_intersection(np.array([scores <= threshold for scores in _nested_scores(logits, temperatures)]))
+
+    return SetRule(members, {"threshold": threshold, "temperatures": temperatures.tolist()})
 
 
 def running_intersection(mask: np.ndarray) -> np.ndarray:

@@ -47,7 +47,7 @@ def as_labels(values: Any, count: int | None, classes: int | None) -> np.ndarray
         if broken.any():
             raise LayerlensError(f"Labels must be whole numbers, but one is {labels[broken][0]}.")
     labels = labels.astype(np.int64)
-    unlabelled = np.isin(labels, UNLABELLED_MARKS)
+    unlabelled = np.logical_or(*(labels == mark for mark in UNLABELLED_MARKS))
     known = labels[~unlabelled]
     if known.size and (known.min() < 0 or (classes is not None and known.max() >= classes)):
         allowed = "start at 0" if classes is None else f"lie in 0 to {classes - 1}, for {classes} classes"

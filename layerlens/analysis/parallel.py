@@ -4,8 +4,11 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
-from typing import TypeVar
+from concurrent.futures import Future, ThreadPoolExecutor, wait
+from functools import lru_cache
+from typing import Any, TypeVar
+
+from layerlens.errors import LayerlensError
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -13,34 +16,53 @@ Result = TypeVar("Result")
 TILE_VALUES = 1 << 17
 MAX_THREADS = 32
 
-_this_thread = threading.local()
+
+class _Thread(threading.local):
+    is_worker = False
+
+
+_this_thread = _Thread()
 
 
 def thread_count() -> int:
-    """The cores that this process may use, or LAYERLENS_THREADS."""
+    """The cores that this process may use, or LAYERLENS_THREADS. Inside a worker it is 1."""
+    if _this_thread.is_worker:
+        return 1
     cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return int(os.environ.get("LAYERLENS_THREADS", min(cores, MAX_THREADS)))
+    wanted = os.environ.get("LAYERLENS_THREADS") or str(min(cores, MAX_THREADS))
+    if not wanted.isdecimal() or not int(wanted):
+        raise LayerlensError(f"LAYERLENS_THREADS must be a whole number above 0, but it is {wanted!r}.")
+    return int(wanted)
+
+
+@lru_cache(maxsize=2)
+def _pool(threads: int, process: int) -> ThreadPoolExecutor:
+    """Kept, since starting threads takes as long as a small analysis. A forked `process` needs its own."""
+    return ThreadPoolExecutor(threads, initializer=setattr, initargs=(_this_thread, "is_worker", True))
+
+
+def _settle(futures: Iterable[Future[Any]]) -> None:
+    if running := [future for future in futures if not future.cancel()]:
+        wait(running)
 
 
 def thread_map(
     function: Callable[[Item], Result], items: Iterable[Item], threads: int | None = None
 ) -> Iterator[Result]:
     """Like `map`, on threads, holding only a few results at a time. Nested calls run in place."""
-    threads = threads or thread_count()
-    if threads == 1 or getattr(_this_thread, "is_worker", False):
+    if (threads := threads or thread_count()) == 1:
         yield from map(function, items)
         return
     pending: deque[Future[Result]] = deque()
-    pool = ThreadPoolExecutor(threads, initializer=setattr, initargs=(_this_thread, "is_worker", True))
     try:
         for item in items:
-            pending.append(pool.submit(function, item))
+            pending.append(_pool(threads, os.getpid()).submit(function, item))
             if len(pending) > 2 * threads:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()
     finally:
-        pool.shutdown(cancel_futures=True)
+        _settle(pending)
 
 
 def spans(count: int, step: int) -> list[slice]:
@@ -50,9 +72,27 @@ def spans(count: int, step: int) -> list[slice]:
 
 
 def map_tiles(function: Callable[[slice], Result], rows: int, width: int) -> list[Result]:
-    """Apply `function` to slices of rows small enough to stay in cache."""
+    """Apply `function` to slices of rows small enough to stay in cache. The calling thread takes its share."""
     tiles = spans(rows, TILE_VALUES // width)
-    threads = max(1, min(thread_count(), len(tiles) // 2))
-    batches = spans(len(tiles), -(-len(tiles) // (4 * threads)))
-    done = thread_map(lambda batch: [function(tile) for tile in tiles[batch]], batches, threads)
-    return [result for batch in done for result in batch]
+    if len(tiles) < 4 or (threads := thread_count()) == 1:
+        return list(map(function, tiles))
+    results: list[Any] = [None] * len(tiles)
+    waiting = enumerate(tiles)
+
+    def work() -> None:
+        try:
+            for at, tile in waiting:
+                results[at] = function(tile)
+        finally:
+            deque(waiting, 0)  # After an error, the other threads stop too.
+
+    helpers = [_pool(threads, os.getpid()).submit(work) for _ in range(min(threads, len(tiles) // 2) - 1)]
+    _this_thread.is_worker = True
+    try:
+        work()
+        for helper in helpers:
+            if not helper.cancel():
+                helper.result()
+    finally:
+        _this_thread.is_worker = False
+    return results

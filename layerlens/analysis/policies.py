@@ -161,8 +161,9 @@ def _accuracy_of_bin(confidence: np.ndarray, correct: np.ndarray) -> Rule:
     diagrams = [reliability(*layer, PCEE_BINS) for layer in zip(confidence, correct, strict=True)]
     # Rounded, so that summation order cannot decide whether 0.6 reaches 0.6. An empty bin never exits.
     accuracy = [np.nan_to_num(diagram.accuracy.round(12), nan=-np.inf) for diagram in diagrams]
-    edges = diagrams[0].edges
-    return Rule(lambda seen: np.array([accuracy[at][bin_index(row, edges)] for at, row in enumerate(seen.confidence)]))
+    return Rule(
+        lambda seen: np.array([accuracy[at][bin_index(row, PCEE_BINS)] for at, row in enumerate(seen.confidence)])
+    )
 
 
 def neighbour_accuracy(confidence: np.ndarray, correct: np.ndarray, count: int = PCEE_NEIGHBOURS) -> np.ndarray:

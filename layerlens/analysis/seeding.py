@@ -48,22 +48,3 @@ def normal(keys: np.ndarray) -> np.ndarray:
     """One standard normal float32 per key, by Box and Muller's transform."""
     angle = uniform(keys << np.uint64(23)) * np.float32(2 * np.pi)
     return np.sqrt(np.float32(-2) * np.log(uniform(keys))) * np.cos(angle)
-
-
-def gamma(shape: np.ndarray, keys: np.ndarray) -> np.ndarray:
-    """One Gamma(shape) draw per key, by Marsaglia and Tsang's method. Each shape is at least 1."""
-    centre = shape.astype(np.float32) - np.float32(1 / 3)
-    draw = normal(keys)
-    root = 1 + draw / np.sqrt(9 * centre)
-    result = centre * root * root * root
-    # The key's last 18 bits are unused so far. Their quick test accepts nine draws in ten.
-    chance = ((keys & np.uint64(2**18 - 1)).astype(np.int32).astype(np.float32) + np.float32(0.5)) * np.float32(
-        2.0**-18
-    )
-    doubtful = np.nonzero(chance >= 1 - np.float32(0.0331) * np.square(np.square(draw)))
-    # In float64, because the terms cancel when the shape is large.
-    cube = np.maximum(root[doubtful], 1e-30, dtype=float) ** 3
-    rejected = np.log(chance[doubtful]) >= centre[doubtful] * (1 - cube + np.log(cube)) + draw[doubtful] ** 2 / 2
-    if (again := tuple(axis[rejected] for axis in doubtful))[0].size:
-        result[again] = gamma(shape[again], mix(keys[again], 2))
-    return result

@@ -4,13 +4,23 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from layerlens.analysis.inputs import BrokenLogits, as_logits
+from layerlens.analysis.inputs import as_logits
 from layerlens.analysis.parallel import map_tiles
+from layerlens.analysis.rows import (
+    MASKED,
+    at_columns,
+    at_least,
+    count_true,
+    less,
+    places,
+    row_dot,
+    row_max,
+    row_sum,
+    with_top,
+)
 
-# Stands in for -inf, so that a masked class adds 0 to sums of p * z rather than NaN.
-MASKED = np.float32(-1e30)
-# Reductions along rows shorter than this are faster on a column-major copy.
-SHORT_ROW = 32
+# A row whose top logit is no further from 0 neither overflows nor underflows in float32, and needs no shift.
+SAFE_TOP = 32
 
 
 class Readings(NamedTuple):
@@ -37,35 +47,25 @@ class Readings(NamedTuple):
             column[index] = value
 
 
-def row_dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
-    return np.vecdot(left, right) if left.flags.c_contiguous else np.einsum("ij,ij->i", left, right)
+class _Odds:
+    """`others` is exp(`logits`) without the top class, whose `own` would swamp them in a float32 sum.
 
+    `logits` are a tile's, shifted only in the rows that need it, and `top` is the largest of each row.
+    """
 
-def row_sum(values: np.ndarray) -> np.ndarray:
-    return np.einsum("ij->i", values)
+    def __init__(self, logits: np.ndarray, tile: slice = slice(0, None)) -> None:
+        self.logits, self.prediction, self.top = with_top(logits, tile)
+        is_far = np.abs(self.top) > SAFE_TOP
+        if self.top.dtype != np.float32 or is_far.any():
+            shift = self.top * (is_far | (self.top.dtype != np.float32))
+            self.logits, self.top = less(self.logits, shift), (self.top - shift).astype(np.float32)
+        self.others = np.exp(self.logits)
+        flat, self.at_top = self.others.ravel("K"), places(self.others, self.prediction)
+        self.own = flat.take(self.at_top)
+        flat[self.at_top] = 0
 
-
-def gaps_to_top(logits: np.ndarray, tile: slice) -> tuple[np.ndarray, np.ndarray]:
-    """The predictions of a tile of rows, and its logits less each row's largest, in float32."""
-    rows = logits[tile]
-    if rows.dtype not in (np.float32, np.float64):
-        rows = rows.astype(np.float32)
-    prediction = rows.argmax(axis=1)
-    top = rows[np.arange(len(rows)), prediction]
-    # argmax picks NaN or +inf wherever there is one, so the top value speaks for the whole row.
-    if not np.isfinite(top).all():
-        raise BrokenLogits(tile.start + int(np.argmin(np.isfinite(top))))
-    gaps = np.empty(rows.shape, np.float32, order="F" if rows.shape[1] < SHORT_ROW else "C")
-    with np.errstate(over="ignore"):
-        np.subtract(rows, top[:, None], out=gaps, casting="same_kind")
-    return prediction, gaps
-
-
-def _odds_of_others(gaps: np.ndarray, prediction: np.ndarray, out: np.ndarray | None) -> np.ndarray:
-    """exp(gaps) without the top class's 1, which would swamp the others in a float32 sum."""
-    odds = np.exp(gaps, out=out)
-    odds[np.arange(len(odds)), prediction] = 0
-    return odds
+    def against_top(self) -> np.ndarray:
+        return np.divide(row_sum(self.others), self.own, dtype=float)
 
 
 def top_label(logits: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -79,8 +79,8 @@ def top_label(logits: Any) -> tuple[np.ndarray, np.ndarray]:
     prediction, confidence = np.empty(len(logits), np.int64), np.empty(len(logits))
 
     def read(tile: slice) -> None:
-        prediction[tile], gaps = gaps_to_top(logits, tile)
-        confidence[tile] = row_sum(_odds_of_others(gaps, prediction[tile], out=gaps))
+        odds = _Odds(logits, tile)
+        prediction[tile], confidence[tile] = odds.prediction, odds.against_top()
 
     map_tiles(read, *logits.shape)
     return prediction, 1 / (1 + confidence)
@@ -99,60 +99,44 @@ def read_softmax(logits: np.ndarray, labels: np.ndarray) -> Readings:
 
 
 def _read_tile(logits: np.ndarray, labels: np.ndarray, tile: slice) -> Readings:
-    prediction, gaps = gaps_to_top(logits, tile)
-    labels = np.maximum(labels, 0)
-    label_gap = gaps[np.arange(len(gaps)), labels]
-    rank = _label_rank(gaps, labels, label_gap, prediction)
-    np.maximum(gaps, MASKED, out=gaps)
-    odds = _odds_of_others(gaps, prediction, out=None)
-    others = row_sum(odds).astype(np.float64)
-    confidence, log_total = 1 / (1 + others), np.log1p(others)
-    label_logprob = label_gap - log_total
+    odds, labels = _Odds(logits, tile), np.maximum(labels, 0)
+    label_logit, against, own = at_columns(odds.logits, labels), odds.against_top(), odds.own.astype(float)
+    confidence, log_total = 1 / (1 + against), np.log1p(against)
+    label_logprob = np.subtract(label_logit, odds.top, dtype=float) - log_total
+    finite = odds.logits if odds.logits.min() >= MASKED else at_least(odds.logits, MASKED)
+    mean_gap = (row_dot(odds.others, finite) / own - against * odds.top) * confidence
     return Readings(
-        prediction=prediction,
+        prediction=odds.prediction,
         confidence=confidence,
-        entropy=log_total - row_dot(odds, gaps) * confidence,
-        margin=(1 - odds.max(axis=1)) * confidence,
+        entropy=log_total - np.minimum(mean_gap, 0),
+        margin=(1 - row_max(odds.others) / own) * confidence,
         label_logprob=label_logprob,
-        label_rank=rank,
-        brier=(1 + row_dot(odds, odds).astype(np.float64)) * confidence**2 - 2 * np.exp(label_logprob) + 1,
+        label_rank=_label_rank(odds.logits, labels, label_logit, odds.prediction),
+        brier=(1 + row_dot(odds.others, odds.others) / own**2) * confidence**2 - 2 * np.exp(label_logprob) + 1,
     )
 
 
-def _label_rank(gaps: np.ndarray, labels: np.ndarray, label_gap: np.ndarray, prediction: np.ndarray) -> np.ndarray:
+def _label_rank(logits: np.ndarray, labels: np.ndarray, label_logit: np.ndarray, prediction: np.ndarray) -> np.ndarray:
     """How many classes come before the label. Like argmax, a tie goes to the lower class."""
-    rank = np.zeros(len(gaps), np.int32)
-    wrong = np.flatnonzero(prediction != labels)
-    rows, level = gaps[wrong], label_gap[wrong, None]
+    is_wrong = prediction != labels
+    # Picking rows out only pays when they are few.
+    wrong = slice(None) if is_wrong.mean() > 0.6 or not logits.flags.c_contiguous else np.flatnonzero(is_wrong)
+    rank, rows, level = np.zeros(len(logits), np.int32), logits[wrong], label_logit[wrong, None]
     rank[wrong] = count_true(rows > level)
-    equal = rows == level
-    if np.count_nonzero(equal) > len(wrong):
-        rank[wrong] += count_true(equal & (np.arange(gaps.shape[1]) < labels[wrong, None]))
-    return rank
-
-
-def count_true(mask: np.ndarray) -> np.ndarray:
-    """Along the last axis. Several times faster than summing the booleans."""
-    if mask.shape[-1] < 256:
-        return np.einsum("...i->...", mask.view(np.uint8)).astype(np.int32)
-    return np.bitwise_count(np.packbits(mask, axis=-1)).sum(axis=-1, dtype=np.int32)
+    if np.count_nonzero(equal := rows == level) > len(rows):
+        rank[wrong] += count_true(equal & (np.arange(logits.shape[1]) < labels[wrong, None]))
+    return np.maximum(rank, is_wrong) * is_wrong
 
 
 def log_softmax(logits: np.ndarray) -> np.ndarray:
-    """Log-probabilities over the last axis, in float32."""
-    flat = logits.reshape(-1, logits.shape[-1])
-    result = np.empty(flat.shape, np.float32)
-
-    def normalise(tile: slice) -> None:
-        prediction, gaps = gaps_to_top(flat, tile)
-        log_total = np.log1p(row_sum(_odds_of_others(gaps, prediction, out=None)))
-        np.subtract(gaps, log_total[:, None], out=result[tile])
-
-    map_tiles(normalise, *flat.shape)
-    return result.reshape(logits.shape)
+    """Log-probabilities of one block of (samples, classes), in float32."""
+    odds = _Odds(logits)
+    log_total = odds.top + np.log1p(odds.against_top()).astype(np.float32)
+    return np.subtract(odds.logits, log_total[:, None], out=odds.others)
 
 
-def softmax(logits: np.ndarray) -> np.ndarray:
-    """Probabilities of one block of (samples, classes), in float32."""
-    _, odds = gaps_to_top(logits, slice(0, None))
-    return np.multiply(np.exp(odds, out=odds), 1 / row_sum(odds)[:, None], out=odds)
+def softmax(logits: np.ndarray, total: float = 1) -> np.ndarray:
+    """Probabilities of one block of (samples, classes), in float32, that sum to `total`."""
+    odds = _Odds(logits)
+    odds.others.ravel("K")[odds.at_top] = odds.own
+    return np.multiply(odds.others, np.float32(total) / row_sum(odds.others)[:, None], out=odds.others)

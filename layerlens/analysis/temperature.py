@@ -1,25 +1,25 @@
-"""Temperature scaling: a safeguarded Newton search on the NLL, which is convex in 1/T."""
+"""Temperature scaling: a safeguarded search for the root of the NLL's slope, which rises with 1/T."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
-from functools import partial
 from typing import Any
 
 import numpy as np
 
 from layerlens.analysis.inputs import BrokenLogits, as_labels, as_logits
-from layerlens.analysis.parallel import TILE_VALUES, map_tiles, spans, thread_map
-from layerlens.analysis.softmax import MASKED, gaps_to_top, row_dot, row_sum
+from layerlens.analysis.parallel import map_tiles, thread_map
+from layerlens.analysis.rows import MASKED, at_columns, gaps_to_top, row_dot, row_sum
 from layerlens.errors import NotApplicable
 
 # Reads one block: logits of shape (layers, samples, classes), and the samples' labels.
 ReadBlock = Callable[[], tuple[np.ndarray, np.ndarray]]
 
 BOUND = 1e3
-# Newton's method squares the error, so the step after one this small would be near 1e-6.
-LAST_STEP = 2e-3
-SUBSAMPLE_BLOCKS = 8
-SUBSAMPLE_ROWS = 1024
+# A step is the last if it is this short, and the methods of order 3 and 4 agree on it this well, relative to 1/T.
+LAST_STEP, AGREEMENT = 0.15, 1e-4
+SUBSAMPLE_BLOCKS, SUBSAMPLE_ROWS = 16, 1024
+MOMENTS = 4
 
 
 @dataclass(frozen=True)
@@ -38,80 +38,88 @@ def fit_temperature(logits: Any, labels: Any) -> TemperatureFit:
     """
     logits = as_logits(logits)
     labels = as_labels(labels, *logits.shape)
-
-    def read(rows: slice) -> tuple[np.ndarray, np.ndarray]:
-        return logits[None, rows], labels[rows]
-
-    blocks = [partial(read, rows) for rows in spans(len(logits), 4 * TILE_VALUES // logits.shape[1])]
     try:
-        return fit_temperatures(blocks, layers=1)[0]
+        return fit_temperatures([lambda: (logits[None], labels)], 1, len(labels))[0]
     except BrokenLogits:
         raise BrokenLogits(int(np.argmin(np.isfinite(logits.max(axis=1))))) from None
 
 
-def fit_temperatures(blocks: Sequence[ReadBlock], layers: int) -> list[TemperatureFit]:
-    """One temperature per layer. All layers share each pass over the blocks."""
+def fit_temperatures(blocks: Sequence[ReadBlock], layers: int, samples: int) -> list[TemperatureFit]:
+    """One temperature per layer. All layers share each pass over the blocks, and one pass is usually enough."""
     start = [1.0] * layers
-    if len(blocks) > SUBSAMPLE_BLOCKS:
+    if samples > 3 * SUBSAMPLE_ROWS:
         sample = _subsample(blocks)
-        if (sample[1] >= 0).any():
-            rough = _search([lambda: sample], start)
-            start = [1.0 if fit.at_bound else 1 / fit.temperature for fit in rough]
-    return _search(blocks, start)
+        with suppress(NotApplicable):
+            start = [1.0 if fit.at_bound else 1 / fit.temperature for fit in _search([lambda: sample], start, 100)]
+    return _search(blocks, start, 1)
 
 
 def _subsample(blocks: Sequence[ReadBlock]) -> tuple[np.ndarray, np.ndarray]:
+    spread = np.linspace(0, len(blocks) - 1, min(len(blocks), SUBSAMPLE_BLOCKS)).astype(int)
+
     def thin(block: int) -> tuple[np.ndarray, np.ndarray]:
         logits, labels = blocks[block]()
-        step = max(1, len(labels) * SUBSAMPLE_BLOCKS // SUBSAMPLE_ROWS)
+        step = max(1, len(labels) * len(spread) // SUBSAMPLE_ROWS)
         return logits[:, ::step].copy(), labels[::step]
 
-    spread = np.linspace(0, len(blocks) - 1, SUBSAMPLE_BLOCKS).astype(int)
-    logits, labels = zip(*thread_map(thin, spread), strict=True)
+    logits, labels = zip(*_over_blocks(thin, spread.tolist()), strict=True)
     return np.concatenate(logits, axis=1), np.concatenate(labels)
 
 
-def _search(blocks: Sequence[ReadBlock], start: list[float]) -> list[TemperatureFit]:
-    searches = [_Search(inverse) for inverse in start]
+def _over_blocks(function: Callable[[Any], Any], blocks: Sequence[Any]) -> list[Any]:
+    """A single block leaves the threads to its tiles."""
+    return list(thread_map(function, blocks, 1 if len(blocks) == 1 else None))
+
+
+def _search(blocks: Sequence[ReadBlock], start: list[float], laxity: float) -> list[TemperatureFit]:
+    searches = [_Search(inverse, laxity * AGREEMENT) for inverse in start]
     while unfinished := {layer: search for layer, search in enumerate(searches) if search.fit is None}:
 
         def measure(read: ReadBlock) -> np.ndarray:
             logits, labels = read()
             return np.array([_sums(logits[at], labels, search.inverse) for at, search in unfinished.items()])
 
-        totals = np.sum(list(thread_map(measure, blocks)), axis=0)
-        for search, sums in zip(unfinished.values(), totals, strict=True):
+        for search, sums in zip(unfinished.values(), np.sum(_over_blocks(measure, blocks), axis=0), strict=True):
             search.step(*sums.tolist())
     return [search.fit for search in searches if search.fit]
 
 
 def _sums(logits: np.ndarray, labels: np.ndarray, inverse: float) -> np.ndarray:
-    """Over the usable rows: their count, the label's gap to the top, and the NLL's slope and curvature."""
+    """Over the usable rows: their count, the label's gap to the top, and the NLL's first four derivatives."""
+    sums = np.empty((MOMENTS + 2, len(logits)), np.float32)
 
-    def of_tile(tile: slice) -> list[float]:
-        _, gaps = gaps_to_top(logits, tile)
-        label_gap = gaps[np.arange(len(gaps)), np.maximum(labels[tile], 0)].astype(np.float64)
-        # A masked label has infinite NLL at every temperature, so it cannot inform the fit.
-        usable = (labels[tile] >= 0) & (label_gap > MASKED)
-        np.maximum(gaps, MASKED, out=gaps)
-        odds = gaps * np.float32(inverse)
-        total = row_sum(np.exp(odds, out=odds)).astype(np.float64)
-        odds *= gaps
-        mean = row_sum(odds) / total
-        variance = row_dot(odds, gaps) / total - mean**2
-        return [usable.sum(), *(column[usable].sum() for column in (label_gap, mean - label_gap, variance))]
+    def of_tile(tile: slice) -> None:
+        gaps = gaps_to_top(logits, tile)
+        with np.errstate(over="ignore"):
+            weights = gaps * np.float32(inverse)
+        sums[0, tile], sums[1, tile] = (
+            at_columns(gaps, np.maximum(labels[tile], 0)),
+            row_sum(np.exp(weights, out=weights)),
+        )
+        for power in range(1, MOMENTS + 1):
+            sums[1 + power, tile] = row_dot(weights if power == 1 else np.multiply(weights, gaps, out=weights), gaps)
 
-    return np.sum(map_tiles(of_tile, *logits.shape), axis=0)
+    map_tiles(of_tile, *logits.shape)
+    # A masked label has infinite NLL at every temperature, so it cannot inform the fit.
+    usable = (labels >= 0) & (sums[0] > MASKED)
+    sums = (sums if usable.all() else sums[:, usable]).astype(float)
+    label_gap, (first, second, third, fourth) = sums[0], sums[2:] / sums[1]
+    # Past the slope, the derivatives are the cumulants of the gap under the softmax.
+    square = first * first
+    variance = second - square
+    skew = third - first * (3 * variance + square)
+    kurtosis = fourth - 4 * first * skew - 3 * variance * variance - square * (6 * variance + square)
+    return np.array([len(first), *(row.sum() for row in (label_gap, first - label_gap, variance, skew, kurtosis))])
 
 
 class _Search:
     """The state of one layer's search for 1/T, inside a bracket that only narrows."""
 
-    def __init__(self, inverse: float) -> None:
-        self.inverse, self.low, self.high = inverse, 0.0, np.inf
+    def __init__(self, inverse: float, agreement: float) -> None:
+        self.inverse, self.agreement, self.low, self.high = inverse, agreement, 0.0, np.inf
         self.fit: TemperatureFit | None = None
 
-    def step(self, count: float, label_gap: float, slope: float, curvature: float) -> None:
+    def step(self, count: float, label_gap: float, slope: float, *higher: float) -> None:
         if not count:
             raise NotApplicable("a temperature needs at least one labelled calibration sample")
         if label_gap == 0 or (slope < 0 and self.inverse >= BOUND):
@@ -119,13 +127,19 @@ class _Search:
         elif slope > 0 and self.inverse <= 1 / BOUND:
             self.fit = TemperatureFit(BOUND, at_bound=True)
         else:
-            self._move(slope, curvature)
+            self._move(slope, *higher)
 
-    def _move(self, slope: float, curvature: float) -> None:
+    def _move(self, slope: float, second: float, third: float, fourth: float) -> None:
         self.low, self.high = (self.low, self.inverse) if slope > 0 else (self.inverse, self.high)
-        newton = self.inverse - slope / max(curvature, 1e-200)
-        if abs(newton - self.inverse) < LAST_STEP * self.inverse or self.high < self.low * (1 + 1e-6):
-            self.fit = TemperatureFit(1 / min(max(newton, self.low), self.high), at_bound=False)
+        second = max(second, 1e-100)
+        newton = step = -slope / second
+        bend, twist, is_last = newton * third / (2 * second), newton**2 * fourth / (6 * second), False
+        # Near the root, Householder's method raises the error to the fourth power, and Halley's to the third.
+        if 1 + bend > 0.2 and 1 + 2 * bend + twist > 0.2:
+            step, halley = newton * (1 + bend) / (1 + 2 * bend + twist), newton / (1 + bend)
+            is_last = abs(step) < LAST_STEP * self.inverse and abs(step - halley) < self.agreement * self.inverse
+        if is_last or self.high < self.low * (1 + 1e-6):
+            self.fit = TemperatureFit(1 / min(max(self.inverse + step, self.low), self.high), at_bound=False)
             return
-        proposal = min(max(newton, self.inverse / 8, 1 / BOUND), self.inverse * 8, BOUND)
+        proposal = min(max(self.inverse + step, self.inverse / 8, 1 / BOUND), self.inverse * 8, BOUND)
         self.inverse = proposal if self.low < proposal < self.high else (self.low * self.high) ** 0.5

@@ -3,7 +3,8 @@
 import numpy as np
 
 from layerlens.analysis.parallel import map_tiles
-from layerlens.analysis.softmax import gaps_to_top, row_sum, softmax, top_label
+from layerlens.analysis.rows import at_least, gaps_to_top, row_max, row_sum
+from layerlens.analysis.softmax import softmax, top_label
 
 _TINY = np.finfo(np.float32).tiny
 
@@ -23,11 +24,11 @@ def product(
             out[:] = np.where(scores < -30, scores, np.log(np.logaddexp(0, np.maximum(scores, -30))))
         else:
             with np.errstate(divide="ignore"):
-                np.log(np.maximum(scores, 0, out=out), out=out)
+                np.log(at_least(scores, 0, out=out), out=out)
         out *= np.float32(weights[layer])
         if layer:
             out += result[layer - 1]
-        all_dead[layer] = np.isneginf(out.max(axis=1))
+        all_dead[layer] = np.isneginf(row_max(out))
     result[all_dead] = logits[all_dead]
     return result, all_dead
 
@@ -45,11 +46,10 @@ def caching(logits: np.ndarray) -> np.ndarray:
 
 def ensemble(logits: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """The log of the weighted mean of the probabilities so far."""
-    result, total = np.empty(logits.shape, np.float32), np.zeros(logits.shape[1:], np.float32)
+    result, total = np.empty(logits.shape, np.float32), np.full(logits.shape[1:], _TINY)
     for layer, share in enumerate((weights / weights.sum()).astype(np.float32)):
-        probabilities = softmax(logits[layer])
-        total += np.multiply(probabilities, share, out=probabilities)
-        np.log(np.maximum(total, _TINY), out=result[layer])
+        total += softmax(logits[layer], share)
+        np.log(total, out=result[layer])
     return result
 
 
@@ -62,16 +62,16 @@ def laplace(logits: np.ndarray, variance: np.ndarray, directions: np.ndarray, te
     for layer, out in enumerate(result):
         spread = np.sqrt(variance[layer], dtype=np.float32) / np.float32(temperature)
         out[:] = _mean_softmax(logits[layer] / np.float32(temperature), spread, directions[layer])
-    return np.log(np.maximum(result, _TINY, out=result), out=result)
+    return np.log(at_least(result, _TINY, out=result), out=result)
 
 
 def _mean_softmax(logits: np.ndarray, spread: np.ndarray, directions: np.ndarray) -> np.ndarray:
     def of_tile(tile: slice) -> np.ndarray:
-        _, gaps = gaps_to_top(logits, tile)
+        gaps = gaps_to_top(logits, tile)
         total, drawn = np.zeros_like(gaps), np.empty_like(gaps)
         for direction in directions:
             np.add(np.multiply(spread[tile, None], direction, out=drawn), gaps, out=drawn)
-            np.exp(np.subtract(drawn, drawn.max(axis=1, keepdims=True), out=drawn), out=drawn)
+            np.exp(np.subtract(drawn, row_max(drawn)[:, None], out=drawn), out=drawn)
             total += np.multiply(drawn, 1 / row_sum(drawn)[:, None], out=drawn)
         return total / len(directions)
 

@@ -66,7 +66,7 @@ class Assembler:
             split=samples.split,
             labels=samples.answers,
             classes=classes,
-            blocks=blocks_over(samples.split, len(heads) * len(classes), lambda rows: self._through(heads, keys[rows])),
+            blocks=blocks_over(samples.split, len(heads), len(classes), lambda rows: self._through(heads, keys[rows])),
             raw=self.fits.probe != OWN_EXITS or exits_are_raw(self.tapped.outputs),
             baseline=None if own is None else Baseline(own[:, 0].astype(np.int32), own[:, 1].astype(float)),
             posterior=partial(posterior, last_layers) if isinstance(last_layers, list) else None,

@@ -8,8 +8,8 @@ import numpy as np
 import pandas as pd
 
 from layerlens.analysis.conformal import at_label, require_level, running_intersection
+from layerlens.analysis.rows import count_true
 from layerlens.analysis.seeding import seeded_order
-from layerlens.analysis.softmax import count_true
 from layerlens.errors import NotApplicable
 from layerlens.sets import INTERVAL_METHODS, SET_METHODS, PredictionSets, fit_intervals, prediction_sets
 from layerlens.store.logits import Block
@@ -25,18 +25,25 @@ def _totals(covered: np.ndarray, size: np.ndarray, common: np.ndarray, empty: np
     return np.array([values.sum(axis=1, dtype=float) for values in (covered, size, consistency, empty)])
 
 
+def _measure(mask: np.ndarray, labels: np.ndarray) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Whether each set holds its label, and its size. Then the same for the running intersections."""
+    common = running_intersection(mask)
+    masks = [mask] if np.array_equal(mask, common) else [mask, common]
+    measured = [(at_label(each, labels) & (labels >= 0), count_true(each)) for each in masks]
+    return [measured[0], measured[-1]]
+
+
 def _set_totals(trace: Trace, fitted: list[PredictionSets]) -> np.ndarray:
     """All methods share one pass over the logits."""
 
     def of_block(block: Block, logits: np.ndarray) -> list[np.ndarray]:
         labels, totals = trace.labels[block.rows], []
         shared = {method.rule.members: method.keys[block.rows] for method in fitted}
-        plain = {members: members(logits, keys) for members, keys in shared.items()}
-        common = {members: running_intersection(mask) for members, mask in plain.items()}
+        measured = {members: _measure(members(logits, keys), labels) for members, keys in shared.items()}
         for rule in (method.rule for method in fitted):
-            mask = (common if rule.intersect else plain)[rule.members]
-            size, covered = count_true(mask), at_label(mask, labels) & (labels >= 0)
-            totals.append(_totals(covered, size, count_true(common[rule.members]), size == 0))
+            plain, common = measured[rule.members]
+            covered, size = common if rule.intersect else plain
+            totals.append(_totals(covered, size, common[1], size == 0))
         return totals
 
     return np.sum(list(trace.map_blocks(of_block, "test")), axis=0)

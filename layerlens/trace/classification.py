@@ -209,13 +209,13 @@ class Trace(BaseTrace):
     def temperatures(self) -> list[TemperatureFit]:
         """One per layer, fitted on `cal`."""
         self.require_logits()
-        self.required_rows("cal", labelled=True)
+        rows = self.required_rows("cal", labelled=True)
 
         def read(block: Block) -> tuple[np.ndarray, np.ndarray]:
             return block.read(), self.labels[block.rows]
 
         reads = [partial(read, block) for block in self.blocks if block.split == "cal"]
-        return self.cached("temperatures", lambda: fit_temperatures(reads, len(self.layers)))
+        return self.cached("temperatures", lambda: fit_temperatures(reads, len(self.layers), len(rows)))
 
     def transformed(self, name: str, apply: BlockFunction, **changes: Any) -> "Trace":
         """A lazy trace whose logits are `apply(logits, rows)`, block by block."""

@@ -23,7 +23,7 @@ def logit_fields(
     outputs.check_probabilities(values, fields["layers"], probabilities)
     read = partial(outputs.take_rows, values, logarithm=probabilities)
     are_logs = probabilities or any(outputs.are_probabilities(layer, logs=True) for layer in values)
-    blocks = blocks_over(fields["split"], len(values) * len(fields["classes"]), read)
+    blocks = blocks_over(fields["split"], len(values), len(fields["classes"]), read)
     return fields | {"blocks": blocks, "raw": raw and not are_logs}
 
 

@@ -88,7 +88,9 @@ def stored_outputs(run: Path, manifest: dict[str, Any], samples: pa.Table, split
     return {
         "labels": samples["label"].to_numpy(),
         "classes": tuple(manifest["classes"]),
-        "blocks": open_logits(run, parts["logits"], split, shape[0]) if parts["logits"] else (),
+        "blocks": open_logits(run, parts["logits"], split, shape[0], len(manifest["classes"]))
+        if parts["logits"]
+        else (),
         "raw": manifest["raw"],
         "baseline": Baseline(*baseline) if baseline else None,
         "posterior": partial(Posterior.read, run) if manifest["has_posterior"] else None,

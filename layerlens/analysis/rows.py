@@ -1,0 +1,77 @@
+"""Operations along the rows of one tile of logits, each in the form that NumPy runs fastest."""
+
+import numpy as np
+
+from layerlens.analysis.inputs import BrokenLogits
+
+# Reductions along rows shorter than this are faster on a column-major copy.
+SHORT_ROW = 48
+# Stands in for -inf, so that a masked class adds 0 to sums of p * z rather than NaN.
+MASKED = np.float32(-1e30)
+
+
+def row_dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    return np.vecdot(left, right) if left.flags.c_contiguous else np.einsum("ij,ij->i", left, right)
+
+
+def row_sum(values: np.ndarray) -> np.ndarray:
+    return np.einsum("ij->i", values)
+
+
+def row_max(values: np.ndarray) -> np.ndarray:
+    if not values.flags.c_contiguous:
+        return values.max(axis=1)
+    return np.maximum.reduceat(values.ravel(), np.arange(0, values.size, values.shape[1]))
+
+
+def count_true(mask: np.ndarray) -> np.ndarray:
+    """Along the last axis. Several times faster than summing the booleans."""
+    if mask.shape[-1] < 256:
+        return np.einsum("...i->...", mask.view(np.uint8)).astype(np.int32)
+    return np.bitwise_count(np.packbits(mask, axis=-1)).sum(axis=-1, dtype=np.int32)
+
+
+def at_least(values: np.ndarray, floor: float | np.floating, out: np.ndarray | None = None) -> np.ndarray:
+    """np.maximum with a scalar is not vectorised, but clip is."""
+    return values.clip(np.float32(floor), np.float32(np.inf), out=out)
+
+
+def places(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Where one column of each row lies in `rows.ravel("K")`."""
+    count, width = rows.shape
+    return np.arange(0, rows.size, width) + columns if rows.flags.c_contiguous else columns * count + np.arange(count)
+
+
+def at_columns(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    return rows.ravel("K").take(places(rows, columns))
+
+
+def with_top(logits: np.ndarray, tile: slice = slice(0, None)) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    """A tile's rows as contiguous floats, which may be a view, with each one's prediction and largest logit."""
+    rows, classes = logits[tile], logits.shape[1]
+    dtype = np.float64 if rows.dtype == np.float64 else np.float32
+    if classes < SHORT_ROW:
+        rows = np.asfortranarray(rows, dtype)
+        top = rows.max(axis=1)
+        is_top = (top == rows.T).view(np.uint8)
+        prediction = classes - (is_top * np.arange(classes, 0, -1, dtype=np.uint8)[:, None]).max(axis=0).astype(np.intp)
+    else:
+        rows = np.ascontiguousarray(rows, dtype)
+        top = at_columns(rows, prediction := rows.argmax(axis=1))
+    # Both pick NaN or +inf wherever there is one, so the top value speaks for the whole row.
+    if not np.isfinite(top).all():
+        raise BrokenLogits(tile.start + int(np.argmin(np.isfinite(top))))
+    return rows, prediction, top
+
+
+def less(rows: np.ndarray, levels: np.ndarray) -> np.ndarray:
+    """Each row less its level, in float32."""
+    with np.errstate(over="ignore"):
+        return np.subtract(rows, levels[:, None], out=np.empty_like(rows, np.float32), casting="same_kind")
+
+
+def gaps_to_top(logits: np.ndarray, tile: slice) -> np.ndarray:
+    """A tile's logits less each row's largest, and no lower than MASKED."""
+    rows, _, top = with_top(logits, tile)
+    gaps = less(rows, top)
+    return gaps if gaps.min() >= MASKED else at_least(gaps, MASKED, out=gaps)
