@@ -34,11 +34,10 @@ class Flips:
 def first_layer(holds: np.ndarray) -> np.ndarray:
     """The first layer at which `holds` (layers, ...) is true, else the last layer."""
     waiting = np.ones(holds.shape[1:], bool)
-    first = np.zeros(holds.shape[1:], np.int32)
+    first = np.zeros(holds.shape[1:], np.min_scalar_type(len(holds)))
     for layer in holds[:-1]:
-        waiting &= ~layer
-        first += waiting
-    return first
+        first += np.greater(waiting, layer, out=waiting).view(np.uint8)
+    return first.astype(np.int32)
 
 
 def run_lengths(predictions: np.ndarray) -> np.ndarray:

@@ -17,11 +17,11 @@ def gate_features(seen: Readings) -> np.ndarray:
     confidence = seen.confidence[-1]
     features = np.zeros((len(FEATURES), len(confidence)))
     features[0], features[2], features[3] = 1, seen.margin[-1], seen.entropy[-1]
-    features[np.isnan(features)] = 0  # A trace without logits has no margin or entropy.
+    features[2:4][np.isnan(features[2:4])] = 0  # A trace without logits has no margin or entropy.
     features[1] = np.log(confidence / np.maximum(1 - confidence, 1 / MAX_ODDS))
     if len(seen.confidence) > 1:
         agrees = seen.prediction[:-1] == seen.prediction[-1]
-        features[4], features[5] = agrees[-1], np.where(agrees[-1], 1, -1) * seen.confidence[-2]
+        features[4], features[5] = agrees[-1], (2.0 * agrees[-1] - 1) * seen.confidence[-2]
         features[6] = (agrees * seen.confidence[:-1]).mean(axis=0)
     return features
 
@@ -56,7 +56,9 @@ def best_thresholds(
     thresholds = np.zeros((len(prices), exits))
     reaches = np.ones((exits, len(prices), samples), bool)
     gains = np.zeros((len(prices), samples + 1))
-    for _ in range(2):
+    for sweep in range(2):
+        for at in range(1, exits) if sweep else ():
+            reaches[at] = reaches[at - 1] & (scores[at - 1] < thresholds[:, at - 1, None])
         value = rewards[-1] - prices[:, None] * costs[-1]
         for at in reversed(range(exits - 1)):
             here, ranked = rewards[at] - prices[:, None] * costs[at], scores[at, order[at]]
@@ -65,6 +67,4 @@ def best_thresholds(
             cuts = np.concatenate([[np.inf], (ranked[:-1] + ranked[1:]) / 2, [0]])
             thresholds[:, at] = cuts[gains.argmax(axis=1)]
             value = np.where(scores[at] >= thresholds[:, at, None], here, value)
-        for at in range(1, exits):
-            reaches[at] = reaches[at - 1] & (scores[at - 1] < thresholds[:, at - 1, None])
     return thresholds, value.mean(axis=1)

@@ -42,6 +42,10 @@ class Readings(NamedTuple):
     def select(self, index: Any) -> "Readings":
         return Readings(*(column[index] for column in self))
 
+    def take(self, samples: np.ndarray) -> "Readings":
+        """Unlike `select`, this leaves each layer's values side by side."""
+        return Readings(*(column.take(samples, axis=-1) for column in self))
+
     def assign(self, index: Any, values: "Readings") -> None:
         for column, value in zip(self, values, strict=True):
             column[index] = value

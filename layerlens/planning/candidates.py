@@ -1,6 +1,7 @@
 """Families of gated policies, fitted on the first part of the calibration samples and ordered careful to cheap."""
 
 from dataclasses import dataclass, replace
+from functools import cache, cached_property
 
 import numpy as np
 
@@ -28,21 +29,6 @@ class Family:
     def rows(self, index: np.ndarray | slice) -> "Family":
         return replace(self, thresholds=self.thresholds[index], prices=self.prices[index])
 
-    def scores(self, readings: Readings) -> np.ndarray:
-        """Of shape (kept exits, samples), from the readings of all layers."""
-        kept = readings.select(list(self.layers))
-        return np.array(
-            [gate_score(w, gate_features(kept.select(np.s_[: at + 1]))) for at, w in enumerate(self.weights)]
-        )
-
-    def exits(self, readings: Readings) -> np.ndarray:
-        """The layer that each sample leaves at, of shape (policies, samples)."""
-        return np.array(self.layers)[first_layer(self.scores(readings)[:, None] >= self.thresholds.T[..., None])]
-
-    def costs(self, costs: Costs) -> np.ndarray:
-        """The cost of leaving at each layer, as a fraction of the plain model's."""
-        return costs.at_exits(self.layers) / costs.plain
-
 
 def confidence_family(layers: int) -> Family:
     """One threshold on the confidence at every exit. It has nothing to fit."""
@@ -56,8 +42,10 @@ class GateFitter:
 
     def __init__(self, readings: Readings, good: np.ndarray, costs: Costs) -> None:
         self.readings, self.good, self.costs = readings, good, costs
+        # Plans for several goals ask for much the same.
+        self.family, self.worthwhile_layers = cache(self._family), cache(self._worthwhile_layers)
 
-    def family(self, layers: tuple[int, ...]) -> Family:
+    def _family(self, layers: tuple[int, ...]) -> Family:
         kept, good = self.readings.select(list(layers)), self.good[list(layers)]
         features = [gate_features(kept.select(np.s_[: at + 1])) for at in range(len(layers))]
         weights = np.array(list(map(fit_gate, features, good)))
@@ -75,11 +63,16 @@ class GateFitter:
 
         return spaced(spaced(PRICES, len(PRICES)).prices, CANDIDATES)
 
-    def worthwhile_layers(self, price: float) -> tuple[int, ...]:
-        """Drops exits, the least useful first, while they do not pay for their heads. The last always stays."""
+    @cached_property
+    def _each_alone(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """The scores, rewards and order of gates that see no earlier exit."""
         features = [gate_features(self.readings.select(np.s_[at : at + 1])) for at in range(len(self.good))]
         scores = np.array([gate_score(fit_gate(own, good), own) for own, good in zip(features, self.good, strict=True)])
-        rewards, order = (scores + self.good) / 2, np.argsort(-scores)
+        return scores, (scores + self.good) / 2, np.argsort(-scores)
+
+    def _worthwhile_layers(self, price: float) -> tuple[int, ...]:
+        """Drops exits, the least useful first, while they do not pay for their heads. The last always stays."""
+        scores, rewards, order = self._each_alone
 
         def value(kept: list[int]) -> float:
             costs = self._costs(tuple(kept))

@@ -7,10 +7,10 @@ import numpy as np
 from layerlens.analysis.costs import Costs
 from layerlens.analysis.parallel import spans
 from layerlens.analysis.seeding import seeded_order
-from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.planning.candidates import PRICES, Family, GateFitter, confidence_family
-from layerlens.planning.goals import ACCURACY, BUDGET, MAX_DROP, Goal, Outcomes
+from layerlens.planning.goals import ACCURACY, BUDGET, MAX_DROP, Goal
+from layerlens.planning.outcomes import Trial
 from layerlens.planning.policy import Gate, Policy, binding_of
 from layerlens.trace import Trace
 
@@ -48,56 +48,62 @@ def plan(
         raise NotApplicable("A policy is planned on a classifier's trace, as from layerlens.load(run).")
     require_choice("cost for this trace", cost or "macs", ("time", "macs") if trace.times else ("macs",))
     costs = trace.times if trace.times and cost != "macs" else trace.costs
+    fit, held, fitter = trace.cached(("plan", seed, costs), lambda: _divided(trace, costs, seed))
+    count, last = len(held), len(trace.layers) - 1
+    sequence = _gated_sequence(goal, fitter, fit, count) if len(fit) else [confidence_family(last + 1)]
+    if goal.kind == BUDGET:
+        sequence = [family.rows(np.s_[::-1]) for family in reversed(sequence)]
+    passed = _last_to_pass(goal, sequence, held)
+    gates: tuple[Gate, ...]
+    if goal.kind == MAX_DROP and (passed is None or held.outcomes(passed).cost.mean() >= costs.cut_at(last)):
+        # The last exit loses nothing against itself.
+        gates, mean_cost = (Gate(last, trace.layers[last]),), costs.cut_at(last)
+    elif passed is None:
+        gates, mean_cost = _refuse_or_cut(goal, sequence[0].rows(np.s_[:1]), held, trace)
+    else:
+        gates = _gates(passed, trace)
+        exits = np.take(passed.layers, held.outcomes(passed).taken[0])
+        mean_cost = float(costs.at_exits([gate.layer for gate in gates])[exits].mean() / costs.plain)
+    return Policy(goal, gates, costs.unit, mean_cost, count, binding_of(trace))
+
+
+def _divided(trace: Trace, costs: Costs, seed: int) -> tuple[Trial, Trial, GateFitter]:
+    """The samples that choose candidates, those that test them, and the gates of the former."""
     if not len(rows := trace.rows("cal", labelled=True)):
         raise NotApplicable("A policy is certified on labelled `cal` samples, and the trace has none.")
     # Betting bounds need a random order, and files are often sorted by class.
     order, readings = seeded_order(trace.ids[rows], seed, "plan"), trace.readings("cal", labelled=True)
     fitting = min(int(len(rows) * FIT_SHARE), MAX_FIT) if len(rows) >= GATE_SAMPLES else 0
-    fit, held = (readings.select(np.s_[:, part]) for part in np.split(order, [fitting]))
-    count, last = len(rows) - fitting, len(trace.layers) - 1
-    sequence = _gated_sequence(goal, fit, costs, count) if fitting else [confidence_family(last + 1)]
-    if goal.kind == BUDGET:
-        sequence = [family.rows(np.s_[::-1]) for family in reversed(sequence)]
-    passed = _last_to_pass(goal, sequence, held, costs)
-    gates: tuple[Gate, ...]
-    if goal.kind == MAX_DROP and (passed is None or Outcomes.of(passed, held, costs).cost.mean() >= costs.cut_at(last)):
-        # The last exit loses nothing against itself.
-        gates, mean_cost = (Gate(last, trace.layers[last]),), costs.cut_at(last)
-    elif passed is None:
-        gates, mean_cost = _refuse_or_cut(goal, sequence[0].rows(np.s_[:1]), held, costs, trace)
-    else:
-        gates = _gates(passed, trace)
-        exits = passed.exits(held)[0]
-        mean_cost = float(costs.at_exits([gate.layer for gate in gates])[exits].mean() / costs.plain)
-    return Policy(goal, gates, costs.unit, mean_cost, count, binding_of(trace))
+    fit, held = (Trial(readings.take(part), costs) for part in np.split(order, [fitting]))
+    return fit, held, GateFitter(fit.readings, fit.correct, costs)
 
 
-def _gated_sequence(goal: Goal, fit: Readings, costs: Costs, count: int) -> list[Family]:
+def _gated_sequence(goal: Goal, fitter: GateFitter, fit: Trial, count: int) -> list[Family]:
     """Families from careful to cheap. Everything here is decided on `fit` alone."""
-    correct = fit.label_rank == 0
-    fitter = GateFitter(fit, correct, costs)
     if goal.kind == BUDGET:
-        return [_for_goal(fitter, goal, count)[0]]
-    main, main_cost = _for_goal(fitter, goal, count)
+        return [_for_goal(fitter, fit, goal, count)[0]]
+    main, main_cost = _for_goal(fitter, fit, goal, count)
     if goal.kind == ACCURACY:
         # The same first candidate for every target, so that its lower bound is a target that will pass.
         return [fitter.family(fitter.worthwhile_layers(PRICES[0])).rows(np.s_[:1]), main]
     # Exits that seldom lose what the last one gets right are the easiest to certify, though they save less.
-    harmless, harmless_cost = _for_goal(GateFitter(fit, correct | ~correct[-1], costs), goal, count)
+    harmless, harmless_cost = _for_goal(
+        GateFitter(fit.readings, fit.correct | ~fit.correct[-1], fit.costs), fit, goal, count
+    )
     if harmless_cost <= main_cost:
         return [harmless]
-    outcomes = Outcomes.of(harmless, fit, costs)
+    outcomes = fit.outcomes(harmless)
     safe = _leading(goal.should_pass(outcomes, count, caution=3))
-    cheaper = Outcomes.of(main, fit, costs).cost.mean(axis=1) < (outcomes.cost[safe - 1].mean() if safe else np.inf)
+    cheaper = fit.outcomes(main).cost.mean(axis=1) < (outcomes.cost[safe - 1].mean() if safe else np.inf)
     return [harmless.rows(np.s_[:safe]), main.rows(cheaper)]
 
 
-def _for_goal(fitter: GateFitter, goal: Goal, count: int) -> tuple[Family, float]:
+def _for_goal(fitter: GateFitter, fit: Trial, goal: Goal, count: int) -> tuple[Family, float]:
     """The family on the exits that pay at the goal's price of compute, and the cost that it should certify."""
 
     def forecast(family: Family) -> tuple[float, float]:
         family = family.rows(np.s_[::-1]) if goal.kind == BUDGET else family
-        outcomes = Outcomes.of(family, fitter.readings, fitter.costs)
+        outcomes = fit.outcomes(family)
         passing = _leading(goal.should_pass(outcomes, count))
         return family.prices[max(passing - 1, 0)], outcomes.cost[passing - 1].mean() if passing else np.inf
 
@@ -110,16 +116,14 @@ def _leading(passes: np.ndarray) -> int:
     return int(np.logical_and.accumulate(passes).sum())
 
 
-def _last_to_pass(goal: Goal, sequence: list[Family], held: Readings, costs: Costs) -> Family | None:
+def _last_to_pass(goal: Goal, sequence: list[Family], held: Trial) -> Family | None:
     def in_turn() -> Iterator[Family]:
         for family in sequence:
-            yield from map(
-                family.rows, spans(len(family.thresholds), max(8, TESTED_TOGETHER // held.confidence.shape[1]))
-            )
+            yield from map(family.rows, spans(len(family.thresholds), max(8, TESTED_TOGETHER // len(held))))
 
     passed = None
     for some in in_turn():
-        passing = _leading(goal.passes(Outcomes.of(some, held, costs)))
+        passing = _leading(goal.passes(held.outcomes(some)))
         passed = some.rows(np.s_[passing - 1 : passing]) if passing else passed
         if passing < len(some.thresholds):
             break
@@ -140,21 +144,19 @@ def _gates(passed: Family, trace: Trace) -> tuple[Gate, ...]:
     return (*early, Gate(layers[final], trace.layers[layers[final]]))
 
 
-def _refuse_or_cut(
-    goal: Goal, first: Family, held: Readings, costs: Costs, trace: Trace
-) -> tuple[tuple[Gate, ...], float]:
-    outcomes = Outcomes.of(first, held, costs)
+def _refuse_or_cut(goal: Goal, first: Family, held: Trial, trace: Trace) -> tuple[tuple[Gate, ...], float]:
+    outcomes = held.outcomes(first)
     if goal.kind == ACCURACY:
         best = np.floor(goal.lower_bound(outcomes)[0] * 1000) / 1000
         raise NotCertified(
-            f"An accuracy of {goal.value:g} cannot be certified from {outcomes.right.shape[1]:,} calibration samples "
+            f"An accuracy of {goal.value:g} cannot be certified from {len(held):,} calibration samples "
             f"at confidence {goal.confidence:g}. The highest that can is {best:g}.",
             best,
         )
     # A plain cut's cost is known, and needs no test.
-    cuts = np.array([costs.cut_at(layer) for layer in range(len(trace.layers))])
+    cuts = np.array([held.costs.cut_at(layer) for layer in range(len(trace.layers))])
     if cuts.min() > goal.value:
         best = np.ceil(cuts.min() * 1000) / 1000
         raise NotCertified(f"No exit fits a budget of {goal.value:g}. The lowest that can be met is {best:g}.", best)
-    layer = int(np.where(cuts <= goal.value, (held.label_rank == 0).mean(axis=1), -1).argmax())
+    layer = int(np.where(cuts <= goal.value, held.correct.mean(axis=1), -1).argmax())
     return (Gate(layer, trace.layers[layer]),), float(cuts[layer])

@@ -6,28 +6,10 @@ from statistics import NormalDist
 import numpy as np
 
 from layerlens.analysis.bounds import binomial_lower_bound, mean_is_below
-from layerlens.analysis.costs import Costs
-from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError
-from layerlens.planning.candidates import Family
+from layerlens.planning.outcomes import Outcomes
 
 ACCURACY, MAX_DROP, BUDGET = "accuracy", "max_drop", "budget"
-
-
-@dataclass(frozen=True)
-class Outcomes:
-    """Per policy and sample. `ceiling` is the most that a sample can cost."""
-
-    right: np.ndarray
-    lost: np.ndarray
-    cost: np.ndarray
-    ceiling: float
-
-    @classmethod
-    def of(cls, family: Family, readings: Readings, costs: Costs) -> "Outcomes":
-        exits, correct, prices = family.exits(readings), readings.label_rank == 0, family.costs(costs)
-        right = np.take_along_axis(correct, exits, axis=0)
-        return cls(right, correct[-1].astype(np.int8) - right, prices[exits], prices[family.layers[-1]])
 
 
 @dataclass(frozen=True)
@@ -52,15 +34,18 @@ class Goal:
             return self.lower_bound(outcomes) >= self.value
         if self.kind == MAX_DROP:
             return mean_is_below(outcomes.lost, self.value, 1, self.confidence)
-        return mean_is_below(outcomes.cost, self.value, outcomes.ceiling, self.confidence)
+        return mean_is_below(outcomes.cost, self.value, outcomes.prices[-1], self.confidence)
 
     def lower_bound(self, outcomes: Outcomes) -> np.ndarray:
         return binomial_lower_bound(outcomes.right.sum(axis=1), outcomes.right.shape[1], self.confidence)
 
     def should_pass(self, outcomes: Outcomes, count: int, caution: float = 1) -> np.ndarray:
         """A forecast of `passes` on `count` other samples. It guides choices, and promises nothing."""
-        excess = {ACCURACY: self.value - outcomes.right, MAX_DROP: outcomes.lost - self.value}.get(self.kind)
-        excess = outcomes.cost - self.value if excess is None else excess
+        if self.kind == ACCURACY:
+            right = outcomes.right.mean(axis=1)
+            excess, spread = self.value - right, np.sqrt(right * (1 - right))
+        else:
+            values = outcomes.lost if self.kind == MAX_DROP else outcomes.cost
+            excess, spread = values.mean(axis=1) - self.value, values.std(axis=1)
         exact, betting = NormalDist().inv_cdf(self.confidence), np.sqrt(-2 * np.log1p(-self.confidence))
-        margin = caution * (exact if self.kind == ACCURACY else betting) * excess.std(axis=1) / np.sqrt(count)
-        return excess.mean(axis=1) + margin <= 0
+        return excess + caution * (exact if self.kind == ACCURACY else betting) * spread / np.sqrt(count) <= 0

@@ -6,7 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
-from layerlens.analysis.policies import POLICIES, Calibration
+from layerlens.analysis.policies import POLICIES
 from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError, NotApplicable
 from layerlens.planning.policy import Policy
@@ -60,7 +60,7 @@ def _published(trace: Trace, name: str, threshold: float | None, setting: float 
             f"`{name}` takes {'a --threshold from 0 to 1' if kind.has_threshold else 'no --threshold'}."
         )
     try:
-        rules = kind.fit(Calibration(trace.readings("cal", labelled=True), len(trace.classes)))
+        rules = trace.rules(name)
         read = getattr(trace, kind.transform)() if kind.transform else trace
     except NotApplicable as reason:
         raise NotApplicable(f"`{name}` cannot run: {reason}.") from reason

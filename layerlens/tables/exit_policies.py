@@ -5,7 +5,7 @@ from collections.abc import Iterable
 import numpy as np
 import pandas as pd
 
-from layerlens.analysis.policies import POLICIES, Calibration
+from layerlens.analysis.policies import POLICIES
 from layerlens.analysis.sweep import THRESHOLDS, totals_by_exit
 from layerlens.errors import require_choice
 from layerlens.tables.registry import Omissions, listed, table
@@ -24,10 +24,10 @@ def _outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.nda
     kind, rows = POLICIES[name], trace.required_rows(split)
     if kind.needs_logits:
         trace.require_logits()
-    rules = kind.fit(Calibration(trace.readings("cal", labelled=True), len(trace.classes)))
+    rules = trace.rules(name)
     readings = (getattr(trace, kind.transform)() if kind.transform else trace).readings(split)
     flags = [readings.label_rank == 0, (readings.label_rank >= 0) & (readings.label_rank < 5)]
-    totals = [totals_by_exit(rule.score(readings), THRESHOLDS, flags) for rule in rules]
+    totals = [totals_by_exit(rule.score(readings), flags) for rule in rules]
     leaving, top1, top5 = np.concatenate(totals, axis=1)
     shares, labelled = leaving / len(rows), trace.has_answer[rows].sum() or np.nan
     thresholds = THRESHOLDS if kind.has_threshold else np.array([np.nan])

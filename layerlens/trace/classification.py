@@ -12,6 +12,7 @@ import pyarrow as pa
 from layerlens.analysis import transforms
 from layerlens.analysis.inputs import UNLABELLED, BrokenLogits, as_array
 from layerlens.analysis.parallel import thread_map
+from layerlens.analysis.policies import POLICIES, Calibration, Rule
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.analysis.temperature import TemperatureFit, fit_temperatures
 from layerlens.errors import LayerlensError, NotApplicable
@@ -177,7 +178,7 @@ class Trace(BaseTrace):
         else:
             readings = self.cached(("readings", split), partial(self.known_readings or self._read_logits, split))
         known = self.has_answer[self.rows(split)]
-        return readings.select(np.s_[:, known]) if labelled and not known.all() else readings
+        return readings.take(np.flatnonzero(known)) if labelled and not known.all() else readings
 
     def _read_logits(self, split: str) -> Readings:
         return self._read_all([lambda logits, _: logits], split)[0]
@@ -216,6 +217,11 @@ class Trace(BaseTrace):
 
         reads = [partial(read, block) for block in self.blocks if block.split == "cal"]
         return self.cached("temperatures", lambda: fit_temperatures(reads, len(self.layers), len(rows)))
+
+    def rules(self, policy: str) -> list[Rule]:
+        """A policy's rules, fitted on `cal`."""
+        cal = Calibration(self.readings("cal", labelled=True), len(self.classes))
+        return self.cached(("rules", policy), lambda: POLICIES[policy].fit(cal))
 
     def transformed(self, name: str, apply: BlockFunction, **changes: Any) -> "Trace":
         """A lazy trace whose logits are `apply(logits, rows)`, block by block."""

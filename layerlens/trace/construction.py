@@ -44,7 +44,7 @@ def prediction_fields(prediction: Any, confidence: Any, order: str | None = None
         unknown[:] = np.nan
 
     def of_split(split: str) -> Readings:
-        return readings.select(np.s_[:, fields["split"] == split])
+        return readings.take(np.flatnonzero(fields["split"] == split))
 
     return fields | {"blocks": (), "raw": False, "known_readings": of_split}
 

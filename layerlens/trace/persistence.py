@@ -36,7 +36,7 @@ def write_parts(trace: "Trace", folder: Path, known: Readings | None = None, sha
 
         def prepare(block: Block, logits: np.ndarray) -> tuple[Block, np.ndarray]:
             rows = block.rows
-            pieces.append(known.select(np.s_[:, rows]) if known else read_softmax(logits, trace.labels[rows]))
+            pieces.append(known.take(rows) if known else read_softmax(logits, trace.labels[rows]))
             checksums.append(zlib.crc32(np.ascontiguousarray(logits).data))
             return block, logits
 

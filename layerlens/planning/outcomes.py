@@ -1,0 +1,58 @@
+"""What candidate policies do on a part of the calibration samples."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+
+from layerlens.analysis.costs import Costs
+from layerlens.analysis.decisions import first_layer
+from layerlens.analysis.gate import gate_features, gate_score
+from layerlens.analysis.softmax import Readings
+from layerlens.planning.candidates import Family
+
+
+@dataclass(frozen=True)
+class Outcomes:
+    """Per policy and sample. `taken` counts among the kept exits, which `correct` and `prices` describe."""
+
+    taken: np.ndarray
+    correct: np.ndarray
+    correct_at_last: np.ndarray
+    prices: np.ndarray
+
+    @cached_property
+    def right(self) -> np.ndarray:
+        right = np.zeros(self.taken.shape, bool)
+        for at, correct in enumerate(self.correct):
+            right |= (self.taken == at) & correct
+        return right
+
+    @property
+    def lost(self) -> np.ndarray:
+        return self.correct_at_last.astype(np.int8) - self.right
+
+    @cached_property
+    def cost(self) -> np.ndarray:
+        return self.prices.take(self.taken)
+
+
+class Trial:
+    """Some samples' readings (layers, samples), which remember each family's scores."""
+
+    def __init__(self, readings: Readings, costs: Costs) -> None:
+        self.readings, self.costs, self.correct = readings, costs, readings.label_rank == 0
+        self._scores: dict[tuple[tuple[int, ...], bytes], np.ndarray] = {}
+
+    def __len__(self) -> int:
+        return self.correct.shape[1]
+
+    def outcomes(self, family: Family) -> Outcomes:
+        layers = list(family.layers)
+        if (key := (family.layers, family.weights.tobytes())) not in self._scores:
+            kept = self.readings.select(layers)
+            features = (gate_features(kept.select(np.s_[: at + 1])) for at in range(len(layers)))
+            self._scores[key] = np.array(list(map(gate_score, family.weights, features)))
+        taken = first_layer(self._scores[key][:, None] >= family.thresholds.T[..., None])
+        prices = self.costs.at_exits(layers)[layers] / self.costs.plain
+        return Outcomes(taken, self.correct[layers], self.correct[-1], prices)
