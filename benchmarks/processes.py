@@ -1,20 +1,29 @@
-"""Whole `layerlens` processes, from start-up to the last file."""
+"""Whole `layerlens` processes, from start-up to the last file, and the same work from Python."""
 
+import os
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import inputs
 import numpy as np
 import pandas as pd
 import peers
+import torch
 from measure import best_of, command, report
+from safetensors.torch import load_file, save_file
+
+import layerlens as ll
+from layerlens.importers import read_trace
 
 
 def imported(folder, shape, seed):
     inputs.on_disk(folder, *shape, seed)
+    os.sync()
     seconds, peak = command("import", folder / "logits.npy", "--labels", folder / "labels.npy", "-o", folder / "run")
     print(f"import, {' x '.join(f'{size:,}' for size in shape)}: {seconds:.2f} s, {peak:.2f} GB", flush=True)
-    return folder / "run"
+    os.sync()
+    return folder / "run", seconds
 
 
 def read_once(run):
@@ -40,26 +49,63 @@ def peer_seconds(folder, layers):
     return whole, halves
 
 
-def analyze(shape, seed, with_peers=True):
+def analyze(shape, seed):
     with tempfile.TemporaryDirectory() as name:
-        run = imported(folder := Path(name), shape, seed)
-        if not with_peers:
-            (folder / "logits.npy").unlink()
-        limit = ("one read", best_of(lambda: read_once(run), 0)[1])
-        timed = {text: command(*text.split(), run) for text in ("analyze --only calibration", "analyze")}
-        whole, halves = peer_seconds(folder, pd.read_parquet(run / "tables/layers.parquet")) if with_peers else (0, 0)
-        for text, (seconds, peak) in timed.items():
-            if with_peers:
-                report(f"{text}, {peak:.2f} GB", seconds, {"scikit-learn and torchmetrics": whole}, limit)
-                print(f"  With the peers on the cal and test halves only ({halves:.4g} s): {halves / seconds:.1f}x")
-            else:
-                print(f"{text}: {seconds:.1f} s, {peak:.2f} GB. Limit: {limit[0]} {limit[1]:.2f} s.")
+        run = imported(folder := Path(name), shape, seed)[0]
+        limit, timed = ("one read", best_of(lambda: read_once(run), 0)[1]), {}
+        for only, text in (("calibration", "analyze --only calibration"), (None, "analyze")):
+            seconds, peak = command(*text.split(), run)
+            timed[f"{text}, {peak:.2f} GB"] = seconds
+            timed[f"{text}, from Python"] = best_of(lambda only=only: ll.tables.analyze(run, only=only), 0)[1]
+        whole, halves = peer_seconds(folder, pd.read_parquet(run / "tables/layers.parquet"))
+        for text, seconds in timed.items():
+            report(text, seconds, {"the peers on the same halves": halves, "on all samples": whole}, limit)
+
+
+def scale(seed):
+    """Each command at one size, and at ten times the samples."""
+    measured = []
+    for samples in (50_000, 500_000):
+        with tempfile.TemporaryDirectory() as name:
+            run, seconds = imported(Path(name), (12, samples, 1000), seed)
+            Path(name, "logits.npy").unlink()
+            measured.append({"import": seconds, "one read": best_of(lambda run=run: read_once(run), 0)[1]})
+            for text in ("analyze --only calibration", "analyze"):
+                measured[-1][text], peak = command(*text.split(), run)
+                print(f"{text}: {measured[-1][text]:.2f} s, {peak:.2f} GB", flush=True)
+    for text, seconds in measured[1].items():
+        print(f"{text}: {measured[0][text]:.2f} s, then {seconds:.2f} s: {seconds / measured[0][text]:.1f}x")
+
+
+def import_forms(seed):
+    """Memory should not follow the size of the logits. The peer only loads the file."""
+    for samples in (5000, 20_000):
+        logits, labels = inputs.in_memory(12, samples, 1000, seed)
+        tensors = {"logits": torch.from_numpy(logits), "labels": torch.from_numpy(labels)}
+        long = pd.DataFrame({"id": np.tile(np.arange(samples), 12), "layer": np.repeat(np.arange(12), samples)})
+        long = long.assign(label=np.tile(labels, 12), logits=list(logits.reshape(-1, 1000)))
+        wide = pd.DataFrame(logits[-1]).add_prefix("logit_").assign(label=labels)
+        forms = {
+            "npz": (partial(np.savez, logits=logits, labels=labels), lambda file: dict(np.load(file))),
+            "pt": (partial(torch.save, tensors), torch.load),
+            "safetensors": (partial(save_file, tensors), lambda file: load_file(file)["logits"].clone()),
+            "parquet": (long.sample(frac=1).to_parquet, pd.read_parquet),
+            "csv": (wide.to_csv, pd.read_csv),
+        }
+        for suffix, (write, load) in forms.items():
+            with tempfile.TemporaryDirectory() as name:
+                write(file := Path(name, f"cached.{suffix}"))
+                seconds, peak = command("import", file, "-o", Path(name, "run"))
+                size, loading = file.stat().st_size / 1e9, best_of(partial(load, file), 0)[1]
+                print(
+                    f"import, {size:.2f} GB of {suffix}: {seconds:.2f} s, {peak:.2f} GB. Loading it: {loading:.2f} s."
+                )
 
 
 def everyday(seed):
     print(f"--help: {min(command('--help')[0] for _ in range(5)):.2f} s")
     with tempfile.TemporaryDirectory() as name:
-        run = imported(Path(name), (12, 10_000, 10), seed)
+        run = imported(Path(name), (12, 10_000, 10), seed)[0]
         for line in (
             ("analyze", run),
             ("plan", run, "--max-drop", 0.02),
@@ -67,3 +113,10 @@ def everyday(seed):
             ("demo", "-o", f"{name}/demo"),
         ):
             print("{}: {:.2f} s, {:.2f} GB".format(line[0], *command(*line)), flush=True)
+        for text, call in {
+            "import": lambda: read_trace(f"{name}/logits.npy", labels=f"{name}/labels.npy").save(run),
+            "analyze": lambda: ll.tables.analyze(run),
+            "plan": lambda: ll.plan(ll.load(run), max_drop=0.02),
+            "figures": lambda: ll.figures.regenerate(run),
+        }.items():
+            print(f"{text}, from Python: {best_of(call)[1]:.2f} s", flush=True)

@@ -26,6 +26,7 @@ def main():
         "calibration": lambda: arrays.calibration(random),
         "sets": lambda: arrays.sets(random),
         "analyze": lambda: [processes.analyze(shape, seed) for shape in (drawn, (12, 50_000, 1000))],
+        "import": lambda: processes.import_forms(seed),
         "probes": lambda: arrays.probes(options.features) if options.features else print("probes: needs --features"),
         "extraction": lambda: (
             extraction.main("resnet50.tv_in1k", options.images)
@@ -33,7 +34,7 @@ def main():
             else print("extraction: needs --images")
         ),
         "training": training.main,
-        "scale": lambda: processes.analyze((12, 500_000, 1000), seed, with_peers=False),
+        "scale": lambda: processes.scale(seed),
     }
     for name in options.parts or list(parts)[:-1]:
         parts[name]()

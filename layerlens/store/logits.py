@@ -60,7 +60,7 @@ def parts_of(blocks: Sequence[Block]) -> dict[str, list[Block]]:
 def write_logits(path: Path, ids: pa.Array, blocks: Iterable[tuple[Block, np.ndarray]]) -> None:
     schema = pa.schema([("sample_id", ids.type), ("layer", pa.int32()), LOGITS])
     plain = {"compression": "none", "use_dictionary": False, "write_statistics": ["sample_id", "layer"]}
-    plain |= {"data_page_size": 1 << 30, "write_page_checksum": True}
+    plain |= {"data_page_size": 1 << 30, "write_batch_size": 1 << 16, "write_page_checksum": True}
     with replacing(path) as temporary, pq.ParquetWriter(temporary, schema, **plain) as writer:
         sums = []
         for block, logits in blocks:
