@@ -2,13 +2,15 @@
 
     python benchmarks/run.py [PART...] [--images FOLDER] [--features RUN DATA]
 
-Shapes and values are drawn afresh each time. `scale` runs only if it is named: it needs 50 GB of temporary disk.
+Shapes and values are drawn afresh each time. `large-probes` and `scale` run only if they are named: the first takes
+20 minutes, and the second 50 GB of temporary disk.
 """
 
 import argparse
 
 import arrays
 import extraction
+import large_probes
 import numpy as np
 import processes
 import training
@@ -34,9 +36,10 @@ def main():
             else print("extraction: needs --images")
         ),
         "training": training.main,
+        "large-probes": large_probes.main,
         "scale": lambda: processes.scale(seed),
     }
-    for name in options.parts or list(parts)[:-1]:
+    for name in options.parts or list(parts)[:-2]:
         parts[name]()
 
 

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
+from layerlens.networks.devices import matmul
 from layerlens.networks.heads import LinearHead, posterior_variance
 
 PRIOR_VARIANCE = 2.0
@@ -34,8 +35,8 @@ def fit_laplace(head: LinearHead, training_blocks: Iterable[Tensor]) -> LastLaye
     count = 0
     for pooled in training_blocks:
         phi, p = pad(head.features(pooled), (0, 1), value=1), head(pooled).softmax(dim=1)
-        of_features += (phi.T @ phi).cpu()
-        of_classes += (p.sum(dim=0).diag() - p.T @ p).cpu()
+        of_features += matmul(phi.T, phi).cpu()
+        of_classes += (p.sum(dim=0).diag() - matmul(p.T, p)).cpu()
         count += len(pooled)
 
     def precision(total: Tensor) -> Tensor:

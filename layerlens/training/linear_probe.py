@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 import torch
 from torch import Tensor
 
+from layerlens.networks.devices import matmul
 from layerlens.networks.heads import LinearHead
 from layerlens.training.features import Examples, mean_loss, usable_scale
 
@@ -26,7 +27,7 @@ def fit_linear(fit: Examples, select: Examples, classes: int, seed: int) -> Line
     _standardise(head, [fit, select])
     covariance = torch.zeros(fit.width, fit.width, device=head.mean.device)
     for features, _ in fit:
-        covariance.addmm_(features.T, features, alpha=1 / len(fit))
+        covariance.add_(matmul(features.T, features), alpha=1 / len(fit))
 
     def solve_at(index: int, start: Tensor) -> tuple[float, int, Tensor]:
         weights = _solve([fit], covariance, PENALTIES[index], start, ROUGH)
@@ -58,7 +59,7 @@ def _standardise(head: LinearHead, parts: Sequence[Examples]) -> None:
 
 def _logits(weights: Tensor, features: Tensor) -> Tensor:
     """Of shape (classes, samples), which keeps the softmax vectorised when there are few classes."""
-    return torch.addmm(weights[:, -1:], weights[:, :-1], features.T)
+    return matmul(weights[:, :-1], features.T).add_(weights[:, -1:])
 
 
 def _solve(parts: Sequence[Examples], covariance: Tensor, penalty: float, start: Tensor, tolerance: float) -> Tensor:
@@ -74,7 +75,7 @@ def _solve(parts: Sequence[Examples], covariance: Tensor, penalty: float, start:
             picked = (labels, torch.arange(len(labels), device=labels.device))
             loss -= errors[picked].sum() / count
             errors.exp_()[picked] -= 1
-            gradient[:, :-1].addmm_(errors, features, alpha=1 / count)
+            gradient[:, :-1].add_(matmul(errors, features), alpha=1 / count)
             gradient[:, -1] += errors.sum(dim=1) / count
         return float(loss), gradient
 
