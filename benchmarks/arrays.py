@@ -66,6 +66,7 @@ def probes(run):
     cached = np.concatenate([np.load(shard) for shard in trace.path.glob("features/*/shard-*.npy")])
     cached = cached[np.argsort(cached["fingerprint"])]
     rows = [np.searchsorted(cached["fingerprint"], source.fingerprints) for source in (train, held_out)]
+    assert np.isin(train.fingerprints, cached["fingerprint"]).all(), "DATA is not the data of this run"
     totals, order, device = np.zeros((2, 2)), np.random.default_rng(0).permutation(len(train)), choose_device()
     for layer in range(len(trace.layers)):
         x, tested = (cached[f"column{layer}"][index] for index in rows)

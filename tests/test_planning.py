@@ -121,6 +121,10 @@ def test_a_stale_policy_is_never_shown(large, tmp_path):
     save_policy(ll.plan(saved := large.save(tmp_path), accuracy=0.7), saved)
     tables = ll.tables.analyze(tmp_path, only="policies").tables
     assert tables["certified_exits"]["share"].sum() == pytest.approx(1)
+    ll.Policy.load(tmp_path).save(tmp_path)
+    assert (tmp_path / "tables/certified.parquet").exists()
+    ll.plan(saved, accuracy=0.6).save(tmp_path)
+    assert not list(tmp_path.glob("tables/certified*"))
     large.scaled().save(tmp_path, overwrite=True)
     assert "certified" not in ll.tables.analyze(tmp_path, only="policies").tables
 

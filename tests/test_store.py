@@ -3,6 +3,7 @@ import tempfile
 
 import numpy as np
 import pandas as pd
+import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -11,6 +12,8 @@ from samples import synthetic_logits
 import layerlens as ll
 from layerlens.store.runs import writing_run
 from layerlens.tables.registry import TABLES
+from layerlens.trace import persistence
+from layerlens.trace.construction import logit_fields
 
 
 @given(st.integers(1, 4), st.integers(1, 40), st.integers(2, 9), st.integers(1, 200), st.booleans())
@@ -124,3 +127,37 @@ def test_a_newer_format_is_refused(trace, tmp_path):
     manifest.write_text(json.dumps(json.loads(manifest.read_text()) | {"version": 99}))
     with pytest.raises(ll.LayerlensError, match="Upgrade layerlens"):
         ll.load(tmp_path)
+
+
+def test_more_than_two_to_the_31_logits_read_back(tmp_path, monkeypatch):
+    """Every sample has the same logits, so parts of one size are links to one file, and the disk is spared."""
+    row, write_logits, written = (
+        np.arange(2 * 8192, dtype=np.float32).reshape(2, 1, -1) / 1000,
+        persistence.write_logits,
+        {},
+    )
+
+    def linking(path, ids, blocks):
+        blocks = list(blocks)
+        if (size := sum(len(block.rows) for block, _ in blocks)) in written:
+            path.hardlink_to(written[size])
+        else:
+            write_logits(path, ids, blocks)
+            written[size] = path
+
+    monkeypatch.setattr(persistence, "write_logits", linking)
+    logits = np.broadcast_to(row, (2, 2**17 + 2, 8192))
+    trace = ll.Trace(**logit_fields(logits)).save(tmp_path)
+    sizes = list(trace.map_blocks(lambda _, values: values.size * (values == row).all()))
+    assert (sum(sizes), max(sizes)) == (logits.size, 2**21)
+    assert logits.size > 2**31
+
+
+def test_row_groups_are_copied_from_their_page_and_decoded_only_if_that_fails(arrays, trace, tmp_path, monkeypatch):
+    saved = trace.save(tmp_path)
+    with monkeypatch.context() as patch:
+        patch.delattr("layerlens.store.logits._Part._decoded")
+        np.testing.assert_array_equal(saved.logits(), arrays[0])
+    part = tmp_path / "logits/cal-00000.parquet"
+    pq.write_table(pq.read_table(part), part, compression="zstd")
+    np.testing.assert_array_equal(ll.load(tmp_path).logits(), arrays[0])

@@ -37,22 +37,27 @@ def test_training_learns_and_extraction_sees_the_same_network(checkpoint, images
     pd.testing.assert_frame_equal(ll.tables.training(trace), history)
 
 
-def test_an_interrupted_training_loses_one_epoch_and_ends_the_same(checkpoint, images, tmp_path, monkeypatch):
+@pytest.mark.parametrize("steps", [0, 3])
+def test_an_interrupted_training_goes_on_from_its_last_save(checkpoint, images, tmp_path, monkeypatch, steps):
     save, path = Checkpoint.save, tmp_path / "net.safetensors"
 
     def die_in_the_second_epoch(self, path):
-        if self.epochs_done == 2:
-            raise KeyboardInterrupt
         save(self, path)
+        if (self.epochs_done, self.begun.get("steps", 0)) == (1, steps):
+            raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
         patch.setattr(Checkpoint, "save", die_in_the_second_epoch)
+        patch.setattr("layerlens.training.epochs.SAVE_SECONDS", 0)
+        patch.setattr("layerlens.training.epochs.SAVE_SHARE", np.inf)
         with pytest.raises(KeyboardInterrupt):
             train("msdnet-small", images, path, **QUICK)
     with pytest.raises(ll.LayerlensError, match="unfinished, at epoch 1 of 3"):
         extract(path, images, tmp_path / "run")
     train("msdnet-small", images, path, **QUICK)
-    torch.testing.assert_close(read_checkpoint(path).weights, read_checkpoint(checkpoint).weights, rtol=0, atol=0)
+    resumed, whole = read_checkpoint(path), read_checkpoint(checkpoint)
+    torch.testing.assert_close(resumed.weights, whole.weights, rtol=0, atol=0)
+    assert [row | {"seconds": 0} for row in resumed.history] == [row | {"seconds": 0} for row in whole.history]
 
 
 def test_a_checkpoint_is_never_replaced_unasked(checkpoint, images, tmp_path):

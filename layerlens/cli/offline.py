@@ -75,6 +75,7 @@ def analyze(
 ) -> None:
     """Compute the tables, and print what they show. Several runs are compared too."""
     from layerlens import tables
+    from layerlens.tables.saving import distinct_runs
     from layerlens.tables.summary import headline, summarise, summarise_comparison
     from layerlens.trace import Trace, load
 
@@ -88,19 +89,13 @@ def analyze(
         "product": product,
     }
     groups = [group for text in only for group in text.split(",")] if only else None
-    traces = [load(run) for run in distinct(runs)]
+    traces = [load(run) for run in distinct_runs(runs)]
     compared = [trace for trace in traces if isinstance(trace, Trace) and on is None]
     for trace in traces:
         analysis = tables.analyze(trace, only=groups, on=on, **options)
         print(f"{trace.path}: {headline(trace)}" if len(compared) > 1 else summarise(trace, analysis))
     if len(compared) > 1:
         print(f"\n{summarise_comparison(tables.compare(compared))}")
-
-
-def distinct(runs: list[Path]) -> list[Path]:
-    """Each run once. `runs/*` also matches the folder of an earlier comparison, which is no run."""
-    kept = [run for run in runs if len(runs) == 1 or run.name != "comparison" or (run / "manifest.json").exists()]
-    return list({run.resolve(): run for run in kept}.values())
 
 
 def figures(
@@ -113,7 +108,7 @@ def figures(
     """Draw every figure, print every table, and write report.html."""
     from layerlens.figures import regenerate
 
-    results = regenerate(distinct(runs), output, formats=formats.lower().split(","), on=on, overwrite=overwrite)
+    results = regenerate(runs, output, formats=formats.lower().split(","), on=on, overwrite=overwrite)
     made = {name for drawn in results for name in (*drawn.figures, *drawn.tables)}
     for drawn in results:
         print(f"Wrote {len(drawn.figures)} figures, {len(drawn.tables)} tables and {drawn.folder / 'report.html'}")

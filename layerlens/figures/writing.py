@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
+from matplotlib import rc_context
 from matplotlib.figure import Figure
 from matplotlib.transforms import Bbox
 
@@ -17,8 +18,9 @@ from layerlens.figures.style import styled
 from layerlens.figures.typeset import WRITERS
 from layerlens.store.derived import our_files, record_files
 from layerlens.store.files import replacing
-from layerlens.tables.saving import comparison_folder, origin_of, read_tables
-from layerlens.trace import load
+from layerlens.store.runs import read_manifest
+from layerlens.tables.saving import comparison_folder, distinct_runs, origin_of, read_tables
+from layerlens.trace import Trace, load
 
 # With no date in them, the same tables give the same files.
 FORMATS = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -45,9 +47,9 @@ def regenerate(
     """Draw into RUN/figures, or `output`. There, several runs get a folder each, as does their comparison."""
     for name in formats:
         require_choice("format", name, FORMATS)
-    paths = [Path(run).expanduser() for run in ([runs] if isinstance(runs, str | Path) else runs)]
+    paths = distinct_runs([runs] if isinstance(runs, str | Path) else runs)
     sources = [(run, [run]) for run in paths]
-    classifiers = [run for run in paths if load(run).TASK == "classification"]
+    classifiers = [run for run in paths if read_manifest(run)["task"] == Trace.TASK]
     if len(classifiers) > 1 and on is None:
         sources.append((comparison_folder(classifiers), classifiers))
     names = [home.resolve().name for home, _ in sources]
@@ -65,7 +67,9 @@ def regenerate(
 def _write_all(
     title: str, runs: list[Path], tables: Tables, folder: Path, formats: Sequence[str], overwrite: bool
 ) -> Drawn:
-    drawn, pictures, texts = Drawn(folder), [], []
+    drawn, pictures, texts, ours = Drawn(folder), [], [], our_files(folder)
+    # A format that the folder already holds is drawn again, so that it is neither lost nor stale.
+    formats = [kind for kind in FORMATS if kind in formats or any(name.endswith(f".{kind}") for name in ours)]
     files: dict[str, bytes] = {}
     for name, sheet, frame in SHEETS.available(tables, drawn.missing):
         with styled():
@@ -81,7 +85,6 @@ def _write_all(
         drawn.tables.append(name)
     files["report.html"] = render_report(title, list(map(load, runs)), tables, pictures, texts).encode()
 
-    ours = our_files(folder)
     if not overwrite and (foreign := [name for name in files if name not in ours and (folder / name).exists()]):
         raise LayerlensError(f"{folder / foreign[0]} was not written by layerlens. Move it, or pass --overwrite.")
     record_files(folder, files, origin_of(runs), outdated=ours)
@@ -93,8 +96,11 @@ def _write_all(
 
 def _freeze_layout(figure: Figure) -> None:
     """Solved once for all formats, and rounded: the solver's last digits vary from run to run."""
-    figure.draw_without_rendering()
-    figure.set_layout_engine("none")
+    if figure.axes and (engine := figure.get_layout_engine()):
+        engine.execute(figure)
+    # With any engine at all, even "none", savefig draws everything twice.
+    with rc_context({"figure.constrained_layout.use": False, "figure.autolayout": False}):
+        figure.set_layout_engine(None)
     for ax in figure.axes:
         ax.set_position(Bbox(ax.get_position(original=True).get_points().round(6)))
 

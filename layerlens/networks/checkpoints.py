@@ -20,7 +20,10 @@ VERSION = 1
 
 @dataclass
 class Checkpoint:
-    """`trained` and `reserved` are sample fingerprints. `optimizer` is empty once training has finished."""
+    """`trained` and `reserved` are sample fingerprints. `optimizer` is empty once training has finished.
+
+    Inside an epoch, `begun` holds its `steps` and `seconds` so far, and the `totals` of their losses and errors.
+    """
 
     settings: dict[str, Any]
     classes: list[str]
@@ -28,6 +31,7 @@ class Checkpoint:
     trained: np.ndarray
     reserved: np.ndarray
     history: list[dict[str, float]] = field(default_factory=list)
+    begun: dict[str, Any] = field(default_factory=dict)
     weights: dict[str, Tensor] = field(default_factory=dict)
     optimizer: dict[str, Tensor] = field(default_factory=dict)
 
@@ -44,7 +48,7 @@ class Checkpoint:
         samples = {"trained": self.trained, "reserved": self.reserved}
         groups: dict[str, dict[str, Any]] = {"weights": self.weights, "optimizer": self.optimizer, "samples": samples}
         tensors = {f"{group}/{name}": tensor for group, named in groups.items() for name, tensor in named.items()}
-        described = {key: getattr(self, key) for key in ("settings", "classes", "preprocessing", "history")}
+        described = {key: getattr(self, key) for key in ("settings", "classes", "preprocessing", "history", "begun")}
         write_arrays(path, tensors, {KEY: {"version": VERSION, **described}})
 
 

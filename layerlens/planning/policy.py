@@ -1,5 +1,6 @@
 """Policy: a certified rule for leaving early, and policy.json."""
 
+from contextlib import suppress
 from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
@@ -12,11 +13,17 @@ from layerlens.analysis.softmax import Readings
 from layerlens.display import html_card
 from layerlens.errors import LayerlensError
 from layerlens.planning.goals import ACCURACY, MAX_DROP, Goal
+from layerlens.store.derived import discard_derived, record_files
 from layerlens.store.files import digest, read_document, write_document
+from layerlens.store.latency import replace_latency
+from layerlens.store.runs import MANIFEST, read_manifest
 from layerlens.trace import Trace
 
 FORMAT, VERSION = "layerlens-policy", 1
 FILE = "policy.json"
+# What tables call the policy in FILE, and the tables that are about it alone.
+CERTIFIED = "certified"
+POLICY_TABLES = ("certified", "certified_exits", "certified_classes")
 COST_WORDS = {"seconds": "measured time", "MACs": "MACs", "layers": "layers", "imported": "the imported cost"}
 
 
@@ -106,8 +113,10 @@ class Policy:
                 raise LayerlensError(f"The policy was planned for other {key} than this trace has. Plan it again.")
 
     def save(self, path: str | Path) -> Path:
-        """Into a run folder as policy.json, or to a file."""
-        path = Path(path, FILE) if Path(path).is_dir() else Path(path)
+        """Into a run folder as policy.json, which discards the results of another policy there. Or to a file."""
+        path = _file_at(path)
+        if path.name == FILE and (path.parent / MANIFEST).exists() and not self._is_in(path):
+            _discard_results(path.parent)
         gates = [
             asdict(gate)
             | {
@@ -119,10 +128,15 @@ class Policy:
         write_document({"promise": self.promise, **asdict(self), "gates": gates}, path, FORMAT, VERSION)
         return path
 
+    def _is_in(self, path: Path) -> bool:
+        with suppress(LayerlensError):
+            return self == Policy.load(path)
+        return False
+
     @classmethod
     def load(cls, path: str | Path) -> "Policy":
         """From a file, or from a run folder."""
-        path = Path(path, FILE) if Path(path).is_dir() else Path(path)
+        path = _file_at(path)
         if not path.exists():
             raise LayerlensError(f"There is no policy at {path}. Make one with `layerlens plan`.")
         stored = read_document(path, FORMAT, VERSION)
@@ -140,6 +154,18 @@ class Policy:
             return cls(Goal(**stored["goal"]), gates, *rest)
         except (KeyError, TypeError) as error:
             raise LayerlensError(f"{path} is damaged, at {error}. Run `layerlens plan` again.") from error
+
+
+def _file_at(path: str | Path) -> Path:
+    path = Path(path).expanduser()
+    return path / FILE if path.is_dir() else path
+
+
+def _discard_results(run: Path) -> None:
+    origin = read_manifest(run)["id"]
+    discard_derived(run, ["figures"])
+    record_files(run / "tables", [], origin, outdated=[f"{name}.parquet" for name in POLICY_TABLES])
+    replace_latency(run, origin, {"policy": CERTIFIED})
 
 
 def planned_for(trace: Trace) -> Policy | None:

@@ -17,12 +17,13 @@ from layerlens.data.source import Source
 from layerlens.data.splits import limited
 from layerlens.errors import LayerlensError
 from layerlens.networks.devices import describe, synchronise
+from layerlens.planning.policy import planned_for
 from layerlens.progress import note, progress
 from layerlens.runtime.deciders import decider_for
 from layerlens.runtime.model import EarlyExitModel, Prediction
 from layerlens.runtime.prediction import inputs_of, open_inputs
+from layerlens.store.latency import replace_latency
 from layerlens.tables.certificate import best_plain_cut
-from layerlens.tables.saving import replace_rows
 
 TURN_BYTES, MAX_TURN = 300 << 20, 1024
 SHORT_TURN_SECONDS = 1
@@ -34,7 +35,7 @@ def bench(
 ) -> dict[str, Any]:
     """Measure on the run's `test` samples in `data`. Decoding is left out: it is the same for all three.
 
-    The result is also kept as a row of RUN/tables/latency.parquet.
+    Unless the policy is from another file, the result is also kept as a row of RUN/tables/latency.parquet.
     """
     trace, decider = model.trace, model.decider
     source = limited(_tested(model, open_inputs(model, data, label)), limit, seed=0)
@@ -67,7 +68,8 @@ def bench(
         result |= {f"{prefix}latency_{name}_ms": 1000 * of(latencies[prefix]) for name, of in summary.items()}
     result |= {"samples": len(source), "batch_size": model.batch_size, "device": describe(model.device)}
     result = {key: value.item() if isinstance(value, np.generic) else value for key, value in result.items()}
-    replace_rows(trace, "latency", {key: result[key] for key in ("policy", "threshold", "setting")}, result)
+    if trace.path and trace.id and decider.certified in (None, planned_for(trace)):
+        replace_latency(trace.path, trace.id, {key: result[key] for key in ("policy", "threshold", "setting")}, result)
     return result
 
 
@@ -105,7 +107,7 @@ def _throughput(models: dict[str, EarlyExitModel], source: Source) -> tuple[dict
                     # Preparing kernels for a new size of last batch, which happens once, would dominate it.
                     elapsed, prediction = _timed(models[name], inputs)
                 seconds[name] += elapsed
-                answers[name][rows] = prediction.prediction
+                answers[name][rows] = prediction.prediction.numpy()
             advance(len(inputs))
     return seconds, answers
 

@@ -9,11 +9,9 @@ import numpy as np
 from layerlens.analysis.policies import POLICIES
 from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError, NotApplicable
-from layerlens.planning.policy import Policy
+from layerlens.planning.policy import CERTIFIED, Policy
 from layerlens.trace import Trace
 from layerlens.trace.classification import Pointwise
-
-CERTIFIED = "certified"
 
 
 @dataclass(frozen=True)

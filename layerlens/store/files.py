@@ -3,6 +3,7 @@
 import hashlib
 import json
 import os
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -99,9 +100,13 @@ def write_result(frame: Any, path: Path, overwrite: bool) -> None:
     write_parquet(pa.Table.from_pandas(frame, preserve_index=False), path)
 
 
-def read_parquet(path: Path, columns: list[str] | None = None) -> pa.Table:
-    with reading(path), pq.ParquetFile(path, page_checksum_verification=True) as parquet:
-        return parquet.read(columns)
+def read_parquet(path: Path, columns: list[str] | None = None, crc: int | None = None) -> pa.Table:
+    """`crc` is the whole file's. Parquet's own checksums leave out its page headers and its footer."""
+    with reading(path):
+        content = path.read_bytes()
+        if crc is not None:
+            require_checksum(crc, zlib.crc32(content), path)
+        return pq.ParquetFile(pa.py_buffer(content), page_checksum_verification=crc is None).read(columns)
 
 
 def digest(*parts: Any) -> str:

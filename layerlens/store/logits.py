@@ -12,7 +12,7 @@ import pyarrow.parquet as pq
 
 from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError
-from layerlens.store.files import reading, replacing
+from layerlens.store.files import Damaged, reading, replacing
 
 BLOCK_VALUES = 1 << 21
 BLOCK_SAMPLES = 2048
@@ -97,7 +97,8 @@ def open_logits(run: Path, parts: Iterable[str], split: np.ndarray, layers: int,
                 )
                 start += count
         if start != len(rows):
-            raise LayerlensError(f"{run / 'logits'} holds {start:,} {name} samples, not {len(rows):,}.")
+            files = ", ".join(part for part in parts if Path(part).name.startswith(name))
+            raise Damaged(f"{run} has {len(rows):,} {name} samples, but there are {start:,} in {files}.")
     return tuple(blocks)
 
 

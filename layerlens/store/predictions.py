@@ -2,13 +2,15 @@
 
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError
-from layerlens.store.files import read_parquet, write_parquet
+from layerlens.store.files import write_parquet
+from layerlens.store.runs import read_part
 
 PART_ROWS = 1 << 20
 
@@ -32,13 +34,11 @@ def write_predictions(run: Path, samples: pa.Table, per_layer: Mapping[str, np.n
     return parts
 
 
-def read_predictions(
-    run: Path, parts: Sequence[str], columns: Sequence[str], shape: tuple[int, int], rows: np.ndarray
-) -> list[np.ndarray]:
-    """The named columns as (layers, samples), for the samples at `rows` of a trace of `shape`."""
-    pieces, start = [], 0
-    for part in parts:
-        table = read_parquet(run / part, list(columns))
+def read_predictions(run: Path, manifest: dict[str, Any], columns: Sequence[str], rows: np.ndarray) -> list[np.ndarray]:
+    """The named columns as (layers, samples), for the samples at `rows`."""
+    pieces, start, shape = [], 0, (len(manifest["layers"]), manifest["samples"])
+    for part in manifest["parts"]["predictions"]:
+        table = read_part(run, manifest, part, list(columns))
         count = len(table) // shape[0]
         inside = rows[slice(*np.searchsorted(rows, [start, start + count]))] - start
         pieces.append([table[name].to_numpy().reshape(count, -1).take(inside, axis=0).T for name in columns])

@@ -2,25 +2,36 @@
 
 import shutil
 import uuid
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from layerlens.errors import LayerlensError
 from layerlens.store.derived import discard_derived
-from layerlens.store.files import Damaged, discard_half_written, read_document, read_json, write_document, write_json
+from layerlens.store.files import (
+    Damaged,
+    discard_half_written,
+    read_document,
+    read_json,
+    read_parquet,
+    write_document,
+    write_json,
+)
 
 FORMAT = "layerlens-trace"
 VERSION = 1
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"
+SAMPLES = "samples.parquet"
 LOCK = ".lock"
 STAGING = ".staging"
 TRACE_FILES = (
-    "samples.parquet",
+    SAMPLES,
     "predictions/part-[0-9]*.parquet",
     "logits/cal-[0-9]*.parquet",
     "logits/test-[0-9]*.parquet",
@@ -39,6 +50,11 @@ def read_manifest(run: Path) -> dict[str, Any]:
     return read_document(run / MANIFEST, FORMAT, VERSION)
 
 
+def read_part(run: Path, manifest: dict[str, Any], name: str, columns: list[str] | None = None) -> pa.Table:
+    """One of a run's Parquet files, other than the logits."""
+    return read_parquet(run / name, columns, manifest.get("crcs", {}).get(name))
+
+
 class RunWriter:
     """Stages a trace beside the run's present one, which stays whole until `commit`."""
 
@@ -46,7 +62,7 @@ class RunWriter:
         self.run, self.command, self.overwrite = run, command, overwrite
         self.present: dict[str, Any] | None = None
         # Until it is read, a damaged manifest could be anyone's. Our samples beside it say that it is ours.
-        with suppress(Damaged) if overwrite and (run / "samples.parquet").exists() else nullcontext():
+        with suppress(Damaged) if overwrite and (run / SAMPLES).exists() else nullcontext():
             self.present = read_manifest(run) if (run / MANIFEST).exists() else None
 
     def begin(self, settings: dict[str, Any]) -> None:
@@ -79,6 +95,8 @@ class RunWriter:
     def commit(self, staging: Path, manifest: dict[str, Any]) -> None:
         if not self.present or self.present["id"] != manifest["id"]:
             discard_derived(self.run)
+        narrow = sorted(set(staging.rglob("*.parquet")) - set(staging.glob("logits/*")))
+        crcs = {file.relative_to(staging).as_posix(): zlib.crc32(file.read_bytes()) for file in narrow}
         self.abandon()
         for pattern in TRACE_FILES:
             for old in self.run.glob(pattern):
@@ -87,7 +105,7 @@ class RunWriter:
                 target = self.run / new.relative_to(staging)
                 target.parent.mkdir(exist_ok=True)
                 new.replace(target)
-        write_document(manifest, self.run / MANIFEST, FORMAT, VERSION)
+        write_document(manifest | {"crcs": crcs}, self.run / MANIFEST, FORMAT, VERSION)
         self.present = read_manifest(self.run)
 
 

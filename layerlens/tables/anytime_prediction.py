@@ -31,7 +31,7 @@ def _drops(trace: Trace) -> np.ndarray:
     return diagnostics.largest_drop(np.exp(tested(trace).label_logprob, dtype=float))
 
 
-@table("anytime")
+@table("anytime", reads=("product",))
 def anytime(trace: Trace, *, product: Product = None) -> pd.DataFrame:
     """One row per method and layer. `fell_back` counts the samples whose product had no class left."""
 
@@ -55,7 +55,7 @@ def anytime(trace: Trace, *, product: Product = None) -> pd.DataFrame:
     return _by_method(trace, product, rows_of)
 
 
-@table("anytime")
+@table("anytime", reads=("product",))
 def monotonicity(trace: Trace, *, product: Product = None) -> pd.DataFrame:
     """One row per method and size of drop: the share of samples whose label's probability ever falls by more."""
     levels = np.array(diagnostics.DROP_LEVELS)
@@ -66,7 +66,7 @@ def monotonicity(trace: Trace, *, product: Product = None) -> pd.DataFrame:
     )
 
 
-@table("anytime")
+@table("anytime", reads=("product",))
 def anytime_samples(trace: Trace, *, product: Product = None) -> pd.DataFrame:
     """One row per method and labelled sample. `overthought` is right at some exit, but not at the last."""
 
@@ -78,7 +78,7 @@ def anytime_samples(trace: Trace, *, product: Product = None) -> pd.DataFrame:
     return _by_method(trace, product, rows_of)
 
 
-@table("anytime")
+@table("anytime", reads=("product",))
 def trajectories(trace: Trace, *, samples: int = 20, product: Product = None) -> pd.DataFrame:
     """One row per method, layer and one of a seeded few samples: the probability of its label."""
     ids = trace.ids[trace.rows("test", labelled=True)]

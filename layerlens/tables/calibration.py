@@ -37,7 +37,7 @@ def metrics(readings: Readings, bins: int = 15, binning: Binning = "width") -> d
     }
 
 
-@table("calibration", regression=True)
+@table("calibration", regression=True, reads=("scaled",))
 def layers(trace: Trace | RegressionTrace, *, bins: int = 15, binning: Binning = "width") -> pd.DataFrame:
     """One row per layer. `_scaled` columns are after temperature scaling, fitted on `cal`."""
     rows = trace.required_rows("test", labelled=True)

@@ -49,7 +49,7 @@ def _outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.nda
     return frame.assign(macs=macs, target_met=met.mask(undefined), deployable=kind.deployable), shares
 
 
-@table("policies")
+@table("policies", reads=tuple(kind.transform for kind in POLICIES.values() if kind.transform))
 def policies(trace: Trace, *, policy: Names = None, split: str = "test") -> pd.DataFrame:
     """One row per policy and threshold. `target_met` says whether the accuracy reached the threshold."""
     omissions, frames = Omissions(), []

@@ -22,15 +22,19 @@ class Table:
     group: str
     compute: Callable[..., pd.DataFrame]
     applies: Callable[[Any], bool]
+    reads: tuple[str, ...]
 
 
 TABLES: dict[str, Table] = {}
 
 
 def table(
-    group: str, *, regression: bool = False, when: Callable[[Any], Any] = lambda _: True
+    group: str, *, regression: bool = False, when: Callable[[Any], Any] = lambda _: True, reads: tuple[str, ...] = ()
 ) -> Callable[[Function], Function]:
-    """`regression` tables take either kind of trace. `analyze` only tries a table `when` it has something to show."""
+    """`regression` tables take either kind of trace. `analyze` only tries a table `when` it has something to show.
+
+    `reads` names the transforms of the trace that it needs, so that all tables' can share one pass over the logits.
+    """
 
     def register(function: Function) -> Function:
         kind = BaseTrace if regression else Trace
@@ -44,7 +48,9 @@ def table(
             trace.required_rows("test")
             return function(trace, *arguments, **options)
 
-        TABLES[function.__name__] = Table(group, compute, lambda trace: isinstance(trace, kind) and bool(when(trace)))
+        TABLES[function.__name__] = Table(
+            group, compute, lambda trace: isinstance(trace, kind) and bool(when(trace)), reads
+        )
         return cast(Function, compute)
 
     return register

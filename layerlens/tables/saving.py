@@ -10,16 +10,16 @@ from typing import Any
 
 import pandas as pd
 
-from layerlens.analysis.policies import POLICIES
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
-from layerlens.planning.policy import Policy
-from layerlens.store.derived import current_files, discard_derived, record_files
+from layerlens.planning.policy import POLICY_TABLES, Policy
+from layerlens.store.derived import current_files, record_files
 from layerlens.store.files import digest, read_parquet, write_result
 from layerlens.store.runs import MANIFEST, read_manifest
 from layerlens.tables.comparison import COMPARISONS
 from layerlens.tables.registry import GROUPS, TABLES, Omissions, listed
 from layerlens.trace import RegressionTrace, Trace, load
 
+COMPARISON = "comparison"
 TRANSFORMS = ("scaled", "product", "caching", "ensemble", "laplace")
 
 
@@ -54,7 +54,7 @@ def analyze(
         require_choice("option", option, sorted({key for keys in taken.values() for key in keys} - {"trace"}))
     if on is not None:
         require_choice("transform of a classifier's trace", on, TRANSFORMS if isinstance(trace, Trace) else ())
-        trace = getattr(trace, on)(**((options.get("product") or {}) if on == "product" else {}))
+        trace = _transformed(trace, on, options)
     wanted = {name: table for name, table in TABLES.items() if table.group in groups}
     jobs = {
         name: partial(table.compute, trace, **{key: value for key, value in options.items() if key in taken[name]})
@@ -62,7 +62,7 @@ def analyze(
         if table.applies(trace)
     }
     if isinstance(trace, Trace):
-        _read_transforms(trace, groups, options.get("product") or {})
+        _read_together(trace, (transform for name in jobs for transform in wanted[name].reads), options)
     analysis = _compute_and_save(jobs, folder, origin, wanted)
     if isinstance(trace, RegressionTrace):
         tried = {wanted[name].group for name in jobs}
@@ -70,18 +70,17 @@ def analyze(
     return analysis
 
 
-def _read_transforms(trace: Trace, groups: Sequence[str], product: dict[str, Any]) -> None:
-    """The transforms that these groups' tables will ask for share one pass over the logits."""
-    needed: dict[str, list[Callable[[], Trace]]] = {
-        "calibration": [trace.scaled],
-        "policies": [getattr(trace, kind.transform) for kind in POLICIES.values() if kind.transform],
-        "anytime": [partial(trace.product, **product)],
-    }
+def _transformed(trace: Any, name: str, options: Mapping[str, Any]) -> Trace:
+    """The option of a transform's name holds its arguments."""
+    return getattr(trace, name)(**options.get(name) or {})
+
+
+def _read_together(trace: Trace, transforms: Iterable[str], options: Mapping[str, Any]) -> None:
     transformed = []
-    for transform in (transform for group in groups for transform in needed.get(group, ())):
+    for name in dict.fromkeys(transforms):
         with suppress(NotApplicable):
-            transformed.append(transform())
-    trace.read_together(list(dict.fromkeys(transformed)), "test")
+            transformed.append(_transformed(trace, name, options))
+    trace.read_together(transformed, "test")
 
 
 def compare(traces: Sequence[Trace]) -> Analysis:
@@ -96,29 +95,23 @@ def compare(traces: Sequence[Trace]) -> Analysis:
 
 
 def save_policy(policy: Policy, trace: Trace) -> dict[str, pd.DataFrame]:
-    """Write RUN/policy.json, and replace the tables and figures of the one before."""
+    """Write RUN/policy.json, and its tables."""
     assert trace.path
     assert trace.id
     policy.save(trace.path)
-    names = [name for name in TABLES if name.startswith("certified")]
-    discard_derived(trace.path, ["figures"])
-    replace_rows(trace, "latency", {"policy": "certified"})
-    jobs = {name: partial(TABLES[name].compute, trace, policy) for name in names if len(trace.rows("test"))}
-    return _compute_and_save(jobs, trace.path / "tables", trace.id, names).tables
+    jobs = {name: partial(TABLES[name].compute, trace, policy) for name in POLICY_TABLES if len(trace.rows("test"))}
+    return _compute_and_save(jobs, trace.path / "tables", trace.id, POLICY_TABLES).tables
 
 
-def replace_rows(trace: Trace, name: str, matching: dict[str, Any], add: dict[str, Any] | None = None) -> None:
-    """In a table of measurements, which `analyze` cannot recompute: drop the `matching` rows, and `add` one."""
-    assert trace.path
-    assert trace.id
-    file = trace.path / "tables" / f"{name}.parquet"
-    rows = read_parquet(file).to_pylist() if file in current_files(file.parent, trace.id) else []
-    rows = [row for row in rows if any(row[key] != value for key, value in matching.items())] + [add] * bool(add)
-    _compute_and_save({name: partial(pd.DataFrame, rows)} if rows else {}, file.parent, trace.id, [name])
+def distinct_runs(runs: Sequence[str | Path]) -> list[Path]:
+    """Each run once. `runs/*` also matches the folder of an earlier comparison, which is no run."""
+    paths = [Path(run).expanduser() for run in runs]
+    kept = [run for run in paths if len(paths) == 1 or run.name != COMPARISON or (run / MANIFEST).exists()]
+    return list({run.resolve(): run for run in kept}.values())
 
 
 def comparison_folder(runs: Sequence[Path]) -> Path:
-    folder = (runs[0].parent if runs[0].name not in ("", "..") else runs[0].resolve().parent) / "comparison"
+    folder = (runs[0].parent if runs[0].name not in ("", "..") else runs[0].resolve().parent) / COMPARISON
     if (folder / MANIFEST).exists():
         raise LayerlensError(f"{folder} is a run, but that is where runs are compared. Rename it.")
     return folder

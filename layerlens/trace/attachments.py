@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from layerlens.store.arrays import read_arrays, write_arrays
-from layerlens.store.files import read_parquet, write_parquet
+from layerlens.store.files import write_parquet
+from layerlens.store.runs import read_part
 
 THUMBNAILS = "thumbnails.parquet"
 LAPLACE = "laplace.safetensors"
@@ -40,5 +42,5 @@ def write_thumbnails(images: dict[str, bytes], run: Path) -> None:
     write_parquet(pa.table({"sample_id": list(images), "png": list(images.values())}), run / THUMBNAILS)
 
 
-def read_thumbnails(run: Path) -> dict[str, bytes]:
-    return dict(zip(*read_parquet(run / THUMBNAILS).to_pydict().values(), strict=True))
+def read_thumbnails(run: Path, manifest: dict[str, Any]) -> dict[str, bytes]:
+    return dict(zip(*read_part(run, manifest, THUMBNAILS).to_pydict().values(), strict=True))

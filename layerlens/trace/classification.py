@@ -16,10 +16,9 @@ from layerlens.analysis.policies import POLICIES, Calibration, Rule
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.analysis.temperature import TemperatureFit, fit_temperatures
 from layerlens.errors import LayerlensError, NotApplicable
-from layerlens.store.files import read_parquet
 from layerlens.store.logits import Block
 from layerlens.store.predictions import tidy
-from layerlens.store.runs import MANIFEST, read_manifest
+from layerlens.store.runs import MANIFEST, SAMPLES, read_manifest, read_part
 from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.base import BaseTrace
 from layerlens.trace.construction import logit_fields, prediction_fields
@@ -332,6 +331,6 @@ class Trace(BaseTrace):
 
     @classmethod
     def open(cls, run: Path, manifest: dict[str, Any]) -> Self:
-        samples = read_parquet(run / "samples.parquet")
+        samples = read_part(run, manifest, SAMPLES)
         fields = cls._stored_fields(run, manifest, samples)
         return cls(**fields, **stored_outputs(run, manifest, samples, fields["split"]))

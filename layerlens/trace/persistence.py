@@ -76,24 +76,22 @@ def write_outputs(trace: "Trace", keys: pa.Table, known: Readings | None, folder
 
 def stored_outputs(run: Path, manifest: dict[str, Any], samples: pa.Table, split: np.ndarray) -> dict[str, Any]:
     """The fields of a Trace, each read from disk when it is first used."""
-    parts, shape = manifest["parts"], (len(manifest["layers"]), len(samples))
+    parts, widths = manifest["parts"]["logits"], (len(manifest["layers"]), len(manifest["classes"]))
 
     def readings(name: str) -> Readings:
         if read_manifest(run)["id"] != manifest["id"]:
             raise LayerlensError(f"{run} has changed since it was loaded. Load it again.")
         rows = np.flatnonzero(split == name)
-        return Readings(*read_predictions(run, parts["predictions"], Readings._fields, shape, rows))
+        return Readings(*read_predictions(run, manifest, Readings._fields, rows))
 
     baseline = [samples[name].to_numpy() for name in samples.column_names if name.startswith("baseline_")]
     return {
         "labels": samples["label"].to_numpy(),
         "classes": tuple(manifest["classes"]),
-        "blocks": open_logits(run, parts["logits"], split, shape[0], len(manifest["classes"]))
-        if parts["logits"]
-        else (),
+        "blocks": open_logits(run, parts, split, *widths) if parts else (),
         "raw": manifest["raw"],
         "baseline": Baseline(*baseline) if baseline else None,
         "posterior": partial(Posterior.read, run) if manifest["has_posterior"] else None,
-        "thumbnails": partial(read_thumbnails, run) if manifest["has_thumbnails"] else None,
+        "thumbnails": partial(read_thumbnails, run, manifest) if manifest["has_thumbnails"] else None,
         "known_readings": readings,
     }

@@ -7,8 +7,9 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
-from layerlens.store.files import digest, read_parquet
+from layerlens.store.files import digest
 from layerlens.store.predictions import read_predictions, tidy, write_predictions
+from layerlens.store.runs import SAMPLES, read_part
 from layerlens.trace.base import BaseTrace
 
 if TYPE_CHECKING:
@@ -57,9 +58,8 @@ class RegressionTrace(BaseTrace):
 
     @classmethod
     def open(cls, run: Path, manifest: dict[str, Any]) -> Self:
-        samples = read_parquet(run / "samples.parquet")
-        shape, parts = (len(manifest["layers"]), len(samples)), manifest["parts"]["predictions"]
-        mean, variance = read_predictions(run, parts, ("mean", "variance"), shape, np.arange(len(samples)))
+        samples = read_part(run, manifest, SAMPLES)
+        mean, variance = read_predictions(run, manifest, ("mean", "variance"), np.arange(len(samples)))
         return cls(
             **cls._stored_fields(run, manifest, samples),
             targets=samples["target"].to_numpy(),

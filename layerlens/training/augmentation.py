@@ -1,8 +1,12 @@
-"""Randomly cropped and flipped training batches. The same generator state gives the same batches."""
+"""Randomly cropped and flipped training batches. The same generator state gives the same batches.
+
+The first `skip` of them only take their draws, as a resumed epoch needs.
+"""
 
 import os
 import tempfile
 from collections.abc import Iterator, Sequence
+from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -24,13 +28,14 @@ class SmallImages:
         self.size, self.shift = pixels.shape[1], shift
         self.padded = torch.nn.functional.pad(pixels, (0, 0, shift, shift, shift, shift)).to(device)
 
-    def batches(self, rows: Sequence[np.ndarray], random: np.random.Generator) -> Iterator[Tensor]:
+    def batches(self, rows: Sequence[np.ndarray], random: np.random.Generator, skip: int = 0) -> Iterator[Tensor]:
         steps = np.arange(self.size)
-        for batch in rows:
+        for number, batch in enumerate(rows):
             down, across = random.integers(2 * self.shift + 1, size=(2, len(batch), 1)) + steps
             across = np.where(random.random((len(batch), 1)) < 0.5, across, across[:, ::-1])
             index = (batch[:, None, None], down[:, :, None], across[:, None, :])
-            yield self.padded[tuple(torch.from_numpy(axis).to(self.padded.device) for axis in index)]
+            if number >= skip:
+                yield self.padded[tuple(torch.from_numpy(axis).to(self.padded.device) for axis in index)]
 
 
 class LargeImages:
@@ -48,11 +53,11 @@ class LargeImages:
             return record
         return self.spill.write(bytes(record)), self.spill.tell() - len(record)
 
-    def batches(self, rows: Sequence[np.ndarray], random: np.random.Generator) -> Iterator[Tensor]:
+    def batches(self, rows: Sequence[np.ndarray], random: np.random.Generator, skip: int = 0) -> Iterator[Tensor]:
         def stack(job: tuple[np.ndarray, np.ndarray]) -> Tensor:
             return torch.from_numpy(np.stack([self._crop(row, draw) for row, draw in zip(*job, strict=True)]))
 
-        return thread_map(stack, ((batch, random.random((len(batch), 5))) for batch in rows))
+        return thread_map(stack, islice(((batch, random.random((len(batch), 5))) for batch in rows), skip, None))
 
     def _crop(self, row: int, draw: np.ndarray) -> np.ndarray:
         place = self.places[row]

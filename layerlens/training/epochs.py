@@ -1,7 +1,8 @@
 """The training loop. Under torchrun, each rank takes a share of every batch."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,55 +19,95 @@ from layerlens.progress import note, progress
 from layerlens.training.augmentation import LargeImages, SmallImages
 from layerlens.training.stepper import Stepper
 
+# Inside an epoch, saves lie at least this far apart, and take at most this share of the time.
+SAVE_SECONDS, SAVE_SHARE = 5.0, 0.02
 
-def run_epochs(
-    checkpoint: Checkpoint, stepper: Stepper, learns: Source, held_out: Source, preprocessing: Preprocessing
-) -> Iterator[None]:
-    """Yields each time that it has brought `checkpoint` one epoch further."""
-    recipe, device, ranks = stepper.recipe, stepper.device, stepper.ranks
-    stepper.restore_optimizer(checkpoint.optimizer)
-    small = checkpoint.settings["image_size"] == CIFAR_SIZE
-    images = SmallImages(learns, preprocessing, recipe.shift, device) if small else LargeImages(learns, IMAGENET_SIZE)
-    tests = held_out.subset(ranks.share(len(held_out), 1))
-    test_pixels = list(read_batches(tests, preprocessing, recipe.batch_size)) if small else None
-    labels, steps = torch.from_numpy(learns.labels).to(device), -(-len(learns) // recipe.batch_size)
 
-    for epoch in range(checkpoint.epochs_done, recipe.epochs):
+class Training:
+    """Brings `checkpoint` to its last epoch, calling `save` after each and now and then between."""
+
+    def __init__(
+        self, checkpoint: Checkpoint, stepper: Stepper, learns: Source, held_out: Source, save: Callable[[], None]
+    ) -> None:
+        self.checkpoint, self.stepper, self.learns, self.held_out, self.save = (
+            checkpoint,
+            stepper,
+            learns,
+            held_out,
+            save,
+        )
+        self.recipe, self.device, self.ranks = stepper.recipe, stepper.device, stepper.ranks
+        self.preprocessing = Preprocessing.from_config(checkpoint.preprocessing)
+        stepper.restore_optimizer(checkpoint.optimizer)
+        self.tests = held_out.subset(self.ranks.share(len(held_out), 1))
+        self.images: SmallImages | LargeImages
+        self.test_pixels: list[Tensor] = []
+        if checkpoint.settings["image_size"] == CIFAR_SIZE:
+            self.images = SmallImages(learns, self.preprocessing, self.recipe.shift, self.device)
+            self.test_pixels = list(self._test_batches())
+        else:
+            self.images = LargeImages(learns, IMAGENET_SIZE)
+        self.next_save = perf_counter() + SAVE_SECONDS
+
+    def run(self) -> None:
+        for epoch in range(self.checkpoint.epochs_done, self.recipe.epochs):
+            totals, seconds = self._learn(epoch)
+            losses, errors = (totals / len(self.learns)).tolist()
+            tested = (self.ranks.total(self._mistakes(len(losses))).cpu().double() / len(self.held_out)).tolist()
+            note(f"Error at the last exit: {errors[-1]:.1%} in training, {tested[-1]:.1%} on held-out images.")
+            for layer, measured in enumerate(zip(losses, errors, tested, strict=True)):
+                row = dict(zip(("train_loss", "train_error", "test_error"), measured, strict=True))
+                self.checkpoint.history.append({"epoch": epoch + 1, "layer": layer, **row, "seconds": seconds})
+            self._save({})
+
+    def _learn(self, epoch: int) -> tuple[Tensor, float]:
+        """What is left of an epoch. Returns each exit's summed loss and errors, and the seconds taken."""
+        ranks, steps = self.ranks, -(-len(self.learns) // self.recipe.batch_size)
         # Seeded by epoch, so that a resumed run draws the same batches as an uninterrupted one.
-        random = np.random.default_rng([checkpoint.settings["seed"], epoch])
-        rows = [batch[ranks.turns] for batch in np.array_split(random.permutation(len(learns)), steps)]
+        random = np.random.default_rng([self.checkpoint.settings["seed"], epoch])
+        rows = [batch[ranks.turns] for batch in np.array_split(random.permutation(len(self.learns)), steps)]
         random = random.spawn(ranks.size)[ranks.rank] if ranks.rank else random
-        started, totals = perf_counter(), torch.zeros((), device=device)
-        stepper.network.train()
-        with progress(f"Epoch {epoch + 1} of {recipe.epochs}", sum(map(len, rows)), "images") as advance:
-            for step, (batch, pixels) in enumerate(zip(rows, images.batches(rows, random), strict=True)):
-                inputs = preprocessing.normalise(to_device(pixels, device))
-                done = (epoch + (step + 0.5) / steps) / recipe.epochs
-                totals = totals + torch.stack(stepper.step(inputs, labels[batch], done))
-                advance(len(batch))
-        (losses, errors), seconds = (ranks.total(totals) / len(learns)).tolist(), perf_counter() - started
-        if not np.isfinite(losses).all():
+        begun = {"steps": 0, "seconds": 0.0, "totals": 0.0} | self.checkpoint.begun
+        done, started = int(begun["steps"]), perf_counter() - begun["seconds"]
+        totals = torch.tensor(begun["totals"], device=self.device) * ranks.leads
+        labels = torch.from_numpy(self.learns.labels).to(self.device)
+        self.stepper.network.train()
+        with progress(f"Epoch {epoch + 1} of {self.recipe.epochs}", sum(map(len, rows[done:])), "images") as advance:
+            for step, pixels in enumerate(self.images.batches(rows, random, skip=done), done):
+                inputs = self.preprocessing.normalise(to_device(pixels, self.device))
+                share = (epoch + (step + 0.5) / steps) / self.recipe.epochs
+                totals = totals + torch.stack(self.stepper.step(inputs, labels[rows[step]], share))
+                advance(len(pixels))
+                if step + 1 < steps and ranks.agree(perf_counter() > self.next_save):
+                    so_far = self._finite(totals, epoch).tolist()
+                    self._save({"steps": step + 1, "seconds": perf_counter() - started, "totals": so_far})
+        return self._finite(totals, epoch), perf_counter() - started
+
+    def _finite(self, totals: Tensor, epoch: int) -> Tensor:
+        """The totals over all ranks."""
+        if not (totals := self.ranks.total(totals.clone())).isfinite().all():
             raise LayerlensError(f"The loss became infinite in epoch {epoch + 1}. Lower --learning-rate.")
-        batches = test_pixels or read_batches(tests, preprocessing, recipe.batch_size)
-        mistakes = _mistakes(stepper, preprocessing, batches, tests.labels, torch.zeros_like(totals[0]))
-        tested = (ranks.total(mistakes).cpu().double() / len(held_out)).tolist()
-        note(f"Error at the last exit: {errors[-1]:.1%} in training, {tested[-1]:.1%} on held-out images.")
-        for layer, measured in enumerate(zip(losses, errors, tested, strict=True)):
-            row = dict(zip(("train_loss", "train_error", "test_error"), measured, strict=True))
-            checkpoint.history.append({"epoch": epoch + 1, "layer": layer, **row, "seconds": seconds})
-        checkpoint.weights = stepper.network.state_dict()
-        checkpoint.optimizer = stepper.optimizer_tensors() if epoch + 1 < recipe.epochs else {}
-        yield
+        return totals
 
+    def _save(self, begun: dict[str, Any]) -> None:
+        started, checkpoint = perf_counter(), self.checkpoint
+        checkpoint.begun, checkpoint.weights = begun, self.stepper.network.state_dict()
+        checkpoint.optimizer = self.stepper.optimizer_tensors() if checkpoint.epochs_done < self.recipe.epochs else {}
+        self.save()
+        self.next_save = perf_counter() + max(SAVE_SECONDS, (perf_counter() - started) / SAVE_SHARE)
 
-@torch.no_grad()
-def _mistakes(
-    stepper: Stepper, preprocessing: Preprocessing, batches: Iterable[Tensor], labels: np.ndarray, totals: Tensor
-) -> Tensor:
-    stepper.network.eval()
-    remaining = torch.from_numpy(labels).to(stepper.device)[:, None]
-    for pixels in batches:
-        predictions = stepper.logits(preprocessing.normalise(to_device(pixels, stepper.device))).argmax(dim=1)
-        totals += (predictions != remaining[: len(pixels)]).sum(dim=0)
-        remaining = remaining[len(pixels) :]
-    return totals
+    def _test_batches(self) -> Iterable[Tensor]:
+        return self.test_pixels or read_batches(self.tests, self.preprocessing, self.recipe.batch_size)
+
+    @torch.no_grad()
+    def _mistakes(self, exits: int) -> Tensor:
+        self.stepper.network.eval()
+        totals = torch.zeros(exits, device=self.device)
+        remaining = torch.from_numpy(self.tests.labels).to(self.device)[:, None]
+        for pixels in self._test_batches():
+            predictions = self.stepper.logits(self.preprocessing.normalise(to_device(pixels, self.device))).argmax(
+                dim=1
+            )
+            totals += (predictions != remaining[: len(pixels)]).sum(dim=0)
+            remaining = remaining[len(pixels) :]
+        return totals

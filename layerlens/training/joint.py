@@ -1,4 +1,4 @@
-"""`train`: all exits of a network together, with a checkpoint after every epoch."""
+"""`train`: all exits of a network together, into a checkpoint that can be resumed."""
 
 import glob
 from contextlib import nullcontext
@@ -27,7 +27,7 @@ from layerlens.networks.ranks import joined
 from layerlens.progress import note
 from layerlens.store.files import Damaged, digest, discard_half_written, write_parquet
 from layerlens.store.runs import exclusive
-from layerlens.training.epochs import run_epochs
+from layerlens.training.epochs import Training
 from layerlens.training.recipes import Recipe, choose_recipe
 from layerlens.training.stepper import Stepper
 
@@ -56,7 +56,7 @@ def train(
     Returns the history, one row per epoch and exit, which is also saved beside the checkpoint.
     """
     require_choice("architecture", architecture, ARCHITECTURES)
-    output, chosen_device = Path(output), choose_device(device)
+    output, chosen_device = Path(output).expanduser(), choose_device(device)
     learns, held_out = _sources(data, test, label, limit, seed)
     if skip_unreadable:
         (learns, held_out), _ = without_unreadable(learns, held_out)
@@ -82,12 +82,15 @@ def train(
         checkpoint = _resume_or(fresh, output, overwrite)
         for file in (output, _history_file(output)) if ranks.leads else ():
             discard_half_written(file.parent, glob.escape(file.name))
+
+        def save() -> None:
+            if ranks.leads:
+                checkpoint.save(output)
+                _save_history(checkpoint, output)
+
         if checkpoint.epochs_done < plan.epochs:
             stepper = Stepper(checkpoint.network(output), plan, chosen_device, precision, ranks)
-            for _ in run_epochs(checkpoint, stepper, learns, held_out, preprocessing):
-                if ranks.leads:
-                    checkpoint.save(output)
-                    _save_history(checkpoint, output)
+            Training(checkpoint, stepper, learns, held_out, save).run()
         elif ranks.leads:
             _save_history(checkpoint, output)
         ranks.wait()
@@ -146,4 +149,5 @@ def _history_file(output: Path) -> Path:
 
 
 def _save_history(checkpoint: Checkpoint, output: Path) -> None:
-    write_parquet(pa.Table.from_pylist(checkpoint.history), _history_file(output))
+    if not checkpoint.begun:
+        write_parquet(pa.Table.from_pylist(checkpoint.history), _history_file(output))
