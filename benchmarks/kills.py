@@ -65,7 +65,8 @@ def trials(line, scratch, kills, random):
         assert result(folder) == expected, (result(folder), expected)
         print(f"{line[0]}: killed at {moment:.1f} s of {seconds:.1f}, {between}, then the same.", flush=True)
         if (done := done + 1) == kills:
-            return print(f"{line[0]}: {kills} of {kills}. At most {max(unsaved):.1f} s had passed since a write.")
+            break
+    print(f"{line[0]}: {kills} of {kills}. At most {max(unsaved):.1f} s had passed since a write.")
 
 
 def main(data, kills="10"):

@@ -142,6 +142,18 @@ def test_an_extraction_keeps_the_heads_that_it_has_fitted(extracted, images, tmp
     assert [tap for *_, tap, _ in fitted] == [0, 1, 1]
 
 
+def test_an_earlier_trace_is_not_taken_for_the_result_of_an_interrupted_job(run, extracted, images, monkeypatch):
+    interrupting(monkeypatch, fits, "fit_head", at=1)
+    with pytest.raises(KeyboardInterrupt):
+        extract(convnet(), images, run, probe="paper")
+    with pytest.raises(ll.LayerlensError, match="other seed"):
+        extract(convnet(), images, run, seed=1)
+    with pytest.raises(ll.LayerlensError, match="unfinished"):
+        ll.load(run)
+    extract(convnet(), images, run)
+    assert ll.load(run).id == ll.load(extracted).id
+
+
 def test_unreadable_images_are_skipped_on_request_and_recorded(images, tmp_path):
     data = shutil.copytree(images, tmp_path / "data")
     (data / "test/eel/7.png").write_bytes((data / "test/eel/7.png").read_bytes()[:900])

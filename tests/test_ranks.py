@@ -36,6 +36,19 @@ def build():
     return nn.Sequential(Mortal(), *layers)
 """
 
+# Notes which rank writes which file.
+MODEL += """
+import pathlib
+
+def noting(self, target, replace=pathlib.Path.replace):
+    if self.name.endswith(".tmp"):
+        with open("written", "a") as log:
+            print(os.environ["RANK"], target.name, file=log)
+    return replace(self, target)
+
+if "RANK" in os.environ:
+    pathlib.Path.replace = noting
+"""
 
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
 
@@ -76,6 +89,9 @@ def test_ranks_give_one_processs_trace_even_after_one_is_killed(images, tmp_path
     Path("die").unlink()
     assert (restart := torchrun(3, line)).returncode == 0, restart.stderr
     assert sorted(cached("shared")) == sorted(cached("alone"))
+    written = set(Path("written").read_text().splitlines())
+    assert {"0 heads-0.safetensors", "1 heads-1.safetensors", "0 cal-00000.parquet", "1 test-00000.parquet"} < written
+    assert "0 test-00000.parquet" not in written
     for ours, theirs in (
         (ll.load("shared"), alone),
         (ll.load("shared/corrupted/noise-1"), alone.corrupted()["noise-1"]),

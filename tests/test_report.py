@@ -79,6 +79,15 @@ def test_the_report_is_self_contained_and_names_stay_text(awkward):
     assert "&lt;/script&gt;" in ll.load(run)._repr_html_() + ll.plan(ll.load(run), max_drop=0)._repr_html_()
 
 
+def test_a_format_that_was_drawn_before_is_kept_up_to_date(trace, tmp_path):
+    ll.tables.analyze(trace.save(tmp_path), only="calibration")
+    picture = ll.figures.regenerate(tmp_path, formats=["svg"])[0].folder / "reliability.svg"
+    before = picture.read_text()
+    ll.tables.analyze(tmp_path, only="calibration", bins=5)
+    ll.figures.regenerate(tmp_path, formats=["png"])
+    assert picture.read_text() != before
+
+
 def test_the_same_tables_give_the_same_files_and_other_files_are_safe(awkward, tmp_path):
     run, drawn = awkward
     (tmp_path / "accuracy.png").write_text("mine")

@@ -26,8 +26,8 @@ from layerlens.networks.loading import Model
 from layerlens.networks.ranks import Ranks
 from layerlens.networks.weights import weights_hash
 from layerlens.store.files import digest, discard_half_written
-from layerlens.store.runs import RunWriter, writing_run
-from layerlens.trace import BaseTrace, RegressionTrace, Trace, load
+from layerlens.store.runs import RunWriter, present_manifest, writing_run
+from layerlens.trace import BaseTrace, RegressionTrace, Trace, open_trace
 from layerlens.trace.persistence import write_parts
 
 
@@ -72,7 +72,7 @@ class Job:
         if writer:
             self._tidy()
         ranks.wait()
-        return load(self.run)
+        return open_trace(self.run, present_manifest(self.run))
 
     def _write_clean(
         self, assembler: Assembler, writer: RunWriter | None, ranks: Ranks, settings: dict[str, Any]
@@ -87,7 +87,7 @@ class Job:
         ranks.wait()
 
     def _write_corrupted(self, assembler: Assembler, corruption: Corruption, ranks: Ranks) -> None:
-        clean, run = load(self.run), self.run / "corrupted" / corruption.name
+        clean, run = open_trace(self.run, present_manifest(self.run)), self.run / "corrupted" / corruption.name
         trace = replace(assembler.corrupted(clean, corruption), times=clean.times)
         with writing_run(run, "extract", overwrite=True) if ranks.leads else nullcontext() as writer:
             if writer:

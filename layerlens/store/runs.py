@@ -42,10 +42,15 @@ RESERVED = (MANIFEST, "features", "heads", "corrupted", *TRACE_FILES)
 
 
 def read_manifest(run: Path) -> dict[str, Any]:
+    """Of a run that is complete. An earlier trace does not count while a command has work left there."""
+    if (run / UNFINISHED).exists():
+        command = read_json(run / UNFINISHED)["command"]
+        raise LayerlensError(f"{run} is unfinished. Run the same `layerlens {command}` again to finish it.")
+    return present_manifest(run)
+
+
+def present_manifest(run: Path) -> dict[str, Any]:
     if not (run / MANIFEST).exists():
-        if (run / UNFINISHED).exists():
-            command = read_json(run / UNFINISHED)["command"]
-            raise LayerlensError(f"{run} is unfinished. Run the same `layerlens {command}` again to finish it.")
         raise LayerlensError(f"There is no run at {run}. Make one with `layerlens extract` or `layerlens import`.")
     return read_document(run / MANIFEST, FORMAT, VERSION)
 
@@ -63,7 +68,7 @@ class RunWriter:
         self.present: dict[str, Any] | None = None
         # Until it is read, a damaged manifest could be anyone's. Our samples beside it say that it is ours.
         with suppress(Damaged) if overwrite and (run / SAMPLES).exists() else nullcontext():
-            self.present = read_manifest(run) if (run / MANIFEST).exists() else None
+            self.present = present_manifest(run) if (run / MANIFEST).exists() else None
 
     def begin(self, settings: dict[str, Any]) -> None:
         """Mark the run as unfinished. Unfinished work under other `settings` is only given up on request."""
@@ -106,7 +111,7 @@ class RunWriter:
                 target.parent.mkdir(exist_ok=True)
                 new.replace(target)
         write_document(manifest | {"crcs": crcs}, self.run / MANIFEST, FORMAT, VERSION)
-        self.present = read_manifest(self.run)
+        self.present = present_manifest(self.run)
 
 
 @contextmanager
@@ -128,7 +133,8 @@ def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
 
 @contextmanager
 def writing_run(run: Path, command: str, overwrite: bool) -> Iterator[RunWriter]:
-    ours = (run / MANIFEST).exists() or (run / UNFINISHED).exists()
+    was_unfinished = (run / UNFINISHED).exists()
+    ours = was_unfinished or (run / MANIFEST).exists()
     if not ours and (taken := [path for pattern in RESERVED for path in run.glob(pattern)]):
         raise LayerlensError(f"{taken[0]} is in the way, and is not part of a run. Choose another folder.")
     with exclusive(run / LOCK, run):
@@ -138,7 +144,8 @@ def writing_run(run: Path, command: str, overwrite: bool) -> Iterator[RunWriter]
         try:
             yield writer
         except LayerlensError:
-            _tidy_if_complete(run)
+            if not was_unfinished:
+                _tidy_if_complete(run)
             raise
         _tidy_if_complete(run)
 
@@ -146,5 +153,4 @@ def writing_run(run: Path, command: str, overwrite: bool) -> Iterator[RunWriter]
 def _tidy_if_complete(run: Path) -> None:
     if (run / MANIFEST).exists():
         shutil.rmtree(run / STAGING, ignore_errors=True)
-        with suppress(OSError):
-            (run / UNFINISHED).unlink()
+        (run / UNFINISHED).unlink(missing_ok=True)

@@ -15,7 +15,7 @@ from layerlens.display import html_card
 from layerlens.errors import NotApplicable, require_choice
 from layerlens.store.files import digest, write_parquet
 from layerlens.store.logits import SPLITS
-from layerlens.store.runs import SAMPLES, read_manifest, writing_run
+from layerlens.store.runs import SAMPLES, present_manifest, writing_run
 
 Value = TypeVar("Value")
 
@@ -77,7 +77,7 @@ class BaseTrace(ABC):
                 if writer.present["id"] == manifest["id"]:
                     manifest["settings"] = writer.present["settings"]
             writer.commit(staging, manifest)
-            return self.open(writer.run, read_manifest(writer.run))
+            return self.open(writer.run, present_manifest(writer.run))
 
     def stage(self, folder: Path) -> dict[str, Any]:
         """Write the files into a staging folder, and return their manifest."""

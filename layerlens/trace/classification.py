@@ -18,7 +18,7 @@ from layerlens.analysis.temperature import TemperatureFit, fit_temperatures
 from layerlens.errors import LayerlensError, NotApplicable
 from layerlens.store.logits import Block
 from layerlens.store.predictions import tidy
-from layerlens.store.runs import MANIFEST, SAMPLES, read_manifest, read_part
+from layerlens.store.runs import MANIFEST, SAMPLES, present_manifest, read_part
 from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.base import BaseTrace
 from layerlens.trace.construction import logit_fields, prediction_fields
@@ -313,7 +313,7 @@ class Trace(BaseTrace):
     def corrupted(self) -> dict[str, "Trace"]:
         """The traces of corrupted `test` images through this run's heads, by corruption."""
         runs = sorted(found.parent for found in self.path.glob(f"corrupted/*/{MANIFEST}")) if self.path else []
-        traces = {run.name: self.cached(run, partial(Trace.open, run, read_manifest(run))) for run in runs}
+        traces = {run.name: self.cached(run, partial(Trace.open, run, present_manifest(run))) for run in runs}
         return {name: trace for name, trace in traces.items() if trace.provenance["clean_trace"] == self.id}
 
     def _key_columns(self) -> pa.Table:

@@ -15,7 +15,7 @@ from layerlens.store.arrays import read_arrays, write_arrays
 from layerlens.store.files import digest
 from layerlens.store.logits import Block, open_logits, parts_of, write_logits
 from layerlens.store.predictions import read_predictions, write_predictions
-from layerlens.store.runs import read_manifest
+from layerlens.store.runs import present_manifest
 from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
 
 if TYPE_CHECKING:
@@ -79,7 +79,7 @@ def stored_outputs(run: Path, manifest: dict[str, Any], samples: pa.Table, split
     parts, widths = manifest["parts"]["logits"], (len(manifest["layers"]), len(manifest["classes"]))
 
     def readings(name: str) -> Readings:
-        if read_manifest(run)["id"] != manifest["id"]:
+        if present_manifest(run)["id"] != manifest["id"]:
             raise LayerlensError(f"{run} has changed since it was loaded. Load it again.")
         rows = np.flatnonzero(split == name)
         return Readings(*read_predictions(run, manifest, Readings._fields, rows))

@@ -24,7 +24,7 @@ SAVE_SECONDS, SAVE_SHARE = 5.0, 0.02
 
 
 class Training:
-    """Brings `checkpoint` to its last epoch, calling `save` after each and now and then between."""
+    """Brings `checkpoint` to its last epoch, calling `save` at once, after each epoch, and now and then between."""
 
     def __init__(
         self, checkpoint: Checkpoint, stepper: Stepper, learns: Source, held_out: Source, save: Callable[[], None]
@@ -47,7 +47,7 @@ class Training:
             self.test_pixels = list(self._test_batches())
         else:
             self.images = LargeImages(learns, IMAGENET_SIZE)
-        self.next_save = perf_counter() + SAVE_SECONDS
+        self._save(checkpoint.begun)
 
     def run(self) -> None:
         for epoch in range(self.checkpoint.epochs_done, self.recipe.epochs):

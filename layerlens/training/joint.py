@@ -149,5 +149,5 @@ def _history_file(output: Path) -> Path:
 
 
 def _save_history(checkpoint: Checkpoint, output: Path) -> None:
-    if not checkpoint.begun:
+    if checkpoint.history and not checkpoint.begun:
         write_parquet(pa.Table.from_pylist(checkpoint.history), _history_file(output))
