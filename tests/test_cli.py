@@ -59,6 +59,7 @@ def test_from_extraction_to_a_faster_model(run, images, tmp_path):
     predicted = pd.read_parquet("new.parquet")
     assert list(predicted)[:5] == ["sample_id", "prediction", "class", "confidence", "layer"]
     assert predicted["class"].mode().item() == "dog"
+    assert "name it new.parquet" in run(f"predict out {images} -o new.csv", fails=True)
     assert "exists" in run(f"predict out {images} -o new.parquet", fails=True)
     measured = json.loads(run(f"bench out {images} --json --batch-size 8"))
     assert measured["accuracy"] == pytest.approx(pd.read_parquet("out/tables/certified.parquet")["accuracy"].item())
@@ -72,6 +73,9 @@ def test_several_runs_and_their_sets(run, tmp_path):
     for seed in range(2):
         run(f"import {seed}.npz -o runs/net-{seed}")
     assert "Pareto front" in run("analyze runs/net-0 runs/net-1 --only calibration")
+    np.savez("fewer.npz", **dict(zip(("logits", "labels"), synthetic_logits(samples=300), strict=True)))
+    run("import fewer.npz -o elsewhere/fewer")
+    assert "different samples" in run("analyze elsewhere/fewer runs/net-0 --only calibration")
     assert pd.read_parquet("runs/comparison/tables/compare_layers.parquet")["runs"].tolist() == [2] * 5
     run("figures runs/comparison runs/net-1 runs/net-0 -o pictures")
     assert (tmp_path / "pictures/comparison/error_against_macs.png").exists()

@@ -53,9 +53,9 @@ def predict(
 ) -> None:
     """Classify new data, leaving early where the policy allows."""
     from layerlens import runtime
-    from layerlens.store.files import require_free, write_result
+    from layerlens.store.files import require_result_path, write_result
 
-    require_free(output, overwrite)
+    require_result_path(output, overwrite)
     loaded = runtime.load(
         run,
         policy,

@@ -8,6 +8,7 @@ from layerlens.data.folders import IMAGE_SUFFIXES, files_below, open_folder, ope
 from layerlens.data.parquet import open_parquet
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
+from layerlens.progress import note
 
 HELD_OUT_NAMES = ("test", "val", "validation", "valid")
 SPLIT_NAMES = ("train", *HELD_OUT_NAMES)
@@ -43,6 +44,8 @@ def _held_out(parts: dict[str, Opener], columns: list[str] | None) -> Source:
     for name in names:
         if (source := parts[name](columns)).labelled.any():
             break
+    if unused := names[names.index(name) + 1 :]:
+        note(f"The held-out data is `{name}`. To use `{unused[0]}` instead, give its own path.")
     return source
 
 

@@ -89,14 +89,18 @@ def write_parquet(table: pa.Table, path: Path) -> None:
         pq.write_table(table, temporary, use_dictionary=repetitive, write_page_checksum=True)
 
 
-def require_free(path: Path, overwrite: bool) -> None:
+def require_result_path(path: Path, overwrite: bool) -> None:
+    if path.suffix.lower() in (".csv", ".tsv", ".txt", ".json", ".xlsx"):
+        raise LayerlensError(
+            f"The result is Parquet, so name it {path.with_suffix('.parquet')}. pandas can convert it."
+        )
     if path.exists() and not overwrite:
         raise LayerlensError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
 
 
 def write_result(frame: Any, path: Path, overwrite: bool) -> None:
     """A DataFrame that the user asked for by name, as Parquet."""
-    require_free(path, overwrite)
+    require_result_path(path, overwrite)
     write_parquet(pa.Table.from_pandas(frame, preserve_index=False), path)
 
 

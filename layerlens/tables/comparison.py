@@ -65,9 +65,19 @@ def _over_seeds(
 
 
 def compare_layers(runs: Runs) -> pd.DataFrame:
-    """One row per model and layer: means over its seeds, and their sample sd, which is NaN for one run."""
+    """One row per model and layer: means over its seeds, and their sample sd, which is NaN for one run.
+
+    `held_out` is a hash of the ids of the samples that the model was measured on.
+    """
     values = ["cost", "accuracy", "top5", "ece", "nll", "temperature", "ece_scaled", "nll_scaled"]
-    return _over_seeds(runs, layers, ["layer", "name"], values)
+    frame = _over_seeds(runs, layers, ["layer", "name"], values)
+    return frame.assign(
+        held_out=frame["model"].map({name: _held_out(each) for name, each in group_seeds(runs).items()})
+    )
+
+
+def _held_out(traces: Sequence[Trace]) -> str:
+    return digest(sorted({str(name) for trace in traces for name in trace.ids[trace.rows("test")]}))
 
 
 def compare_policies(runs: Runs) -> pd.DataFrame:

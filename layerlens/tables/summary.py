@@ -16,6 +16,7 @@ Tables = Mapping[str, pd.DataFrame]
 WIDTH = 100
 MAX_ROWS = 12
 WINDOW = 2
+NOTABLE_DROP = 0.02
 
 
 def _layer(row: pd.Series) -> str:
@@ -64,6 +65,8 @@ def _exits(tables: Tables) -> Iterator[str]:
     if pd.notna(full):
         yield f"The cheapest way to stay within a point of the last layer on `cal` is {describe_policy(best)}."
         yield f"On `test`: accuracy {best['accuracy']:.1%}, against {full:.1%}, at {best['cost']:.0%} of the cost."
+        if best["accuracy"] < full - NOTABLE_DROP:
+            yield "Picking a setting on `cal` promises nothing; `layerlens plan` certifies one."
         pcee = policies.query(f"policy == 'pcee' and threshold <= {full}")
         yield f"PCEE misses {(~pcee['target_met']).sum()} of the {len(pcee)} targets that the last layer meets."
 
@@ -174,12 +177,14 @@ def summarise_comparison(analysis: Analysis) -> str:
         formats |= {"model": ("large, with exits", "s"), "policy": ("policy", "s"), "accuracy": ("accuracy", ".2%")}
         formats |= {"accuracy_sd": ("sd", ".2%"), "spent": ("of small's cost", ".1%")}
         parts.append(f"At the small model's cost, with policy and threshold chosen on `cal`:\n{grid(chosen, formats)}")
-    front = {title: text for title, text in comparison_findings(tables).items() if title == "Pareto front"}
+    front = {title: text for title, text in comparison_findings(tables).items() if title != "At equal cost"}
     return "\n\n".join([*parts, _paragraphs(front, analysis)])
 
 
 def comparison_findings(tables: Tables) -> dict[str, str]:
     texts = {}
+    if "held_out" in tables.get("compare_layers", ()) and tables["compare_layers"]["held_out"].nunique() > 1:
+        texts["Samples"] = "The models were measured on different samples, so part of any gap is due to those."
     if "equal_cost" in tables:
         texts["At equal cost"] = " ".join(
             f"With exits, {row.model} has {row.accuracy:.1%}; {row.small_model} has {row.small_accuracy:.1%}."

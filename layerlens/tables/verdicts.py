@@ -5,12 +5,17 @@ from typing import Any
 
 import pandas as pd
 
+from layerlens.planning.goals import ACCURACY, MAX_DROP
 from layerlens.planning.policy import COST_WORDS
 from layerlens.tables.text import grid
 
 # A saving smaller than this is not worth the trouble of exits.
 WORTHWHILE = 0.05
 CLASSES_NAMED = 3
+
+
+def _accuracy_to_match(row: pd.Series) -> float:
+    return {ACCURACY: row["target"], MAX_DROP: row["full_accuracy"] - row["target"]}.get(row["goal"], row["accuracy"])
 
 
 def certificate(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
@@ -26,11 +31,9 @@ def certificate(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
         yield f"Exiting is not worth it for this goal: it saves less than {WORTHWHILE:.0%}."
     elif len(exits) == 1:
         yield f"A plain cut of the model at {exits['name'].iloc[0]} is as good as any exits, so that is the policy."
-    elif row["cut_cost"] <= cost + WORTHWHILE / 2 and (
-        row["goal"] != "budget" or row["cut_accuracy"] >= row["accuracy"]
-    ):
+    elif row["cut_cost"] <= cost + WORTHWHILE / 2 and row["cut_accuracy"] >= _accuracy_to_match(row):
         cut = f"accuracy {row['cut_accuracy']:.1%} at {row['cut_cost']:.1%} of the cost"
-        yield f"A plain cut at layer {row['cut_layer']:.0f} is as good: {cut}."
+        yield f"A plain cut at layer {row['cut_layer']:.0f} is as good for this goal, though not certified: {cut}."
     if "certified_classes" in tables:
         worst = (
             tables["certified_classes"].drop_duplicates("label").query("change < 0").nsmallest(CLASSES_NAMED, "change")
