@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerlens.analysis import avcs, conformal, intervals
+from layerlens.analysis import avcs, conformal, intervals, nested, raps
 from layerlens.analysis.conformal import CalibrationPasses, SetRule
 from layerlens.analysis.intervals import Intervals
 from layerlens.analysis.seeding import sample_keys
@@ -17,9 +17,9 @@ from layerlens.trace import BaseTrace, RegressionTrace, Trace
 
 SET_METHODS: dict[str, Callable[[CalibrationPasses, float], SetRule]] = {
     "avcs": avcs.fit_avcs,
-    "raps": conformal.fit_raps,
-    "raps-intersected": conformal.fit_raps,
-    "nested": conformal.fit_nested,
+    "raps": raps.fit_raps,
+    "raps-intersected": raps.fit_raps,
+    "nested": nested.fit_nested,
 }
 INTERVAL_METHODS = ("avcs", "bayes", "bayes-intersected", "nested")
 

@@ -2,6 +2,7 @@ import json
 from dataclasses import replace
 
 import numpy as np
+import pandas as pd
 import pytest
 from samples import synthetic_logits
 from scipy.stats import binom
@@ -10,7 +11,7 @@ import layerlens as ll
 from layerlens.analysis import Costs
 from layerlens.analysis.bounds import binomial_lower_bound, mean_is_below
 from layerlens.tables.saving import save_policy
-from layerlens.tables.verdicts import describe_plan
+from layerlens.tables.verdicts import certificate, describe_plan
 
 COSTS = [1, 2, 4, 7, 10]
 
@@ -135,3 +136,18 @@ def test_a_stale_policy_is_never_shown(large, tmp_path):
 def test_a_malformed_goal_is_refused(trace, goal):
     with pytest.raises(ll.LayerlensError, match="--"):
         ll.plan(trace, **goal)
+
+
+@pytest.mark.parametrize(("cut_accuracy", "is_named"), [(0.81, True), (0.79, False)])
+def test_a_cheap_cut_is_only_as_good_if_it_meets_the_goal(cut_accuracy, is_named):
+    row = {
+        "goal": "accuracy",
+        "target": 0.8,
+        "promise": "",
+        "accuracy": 0.85,
+        "full_accuracy": 0.9,
+        "cost_unit": "MACs",
+    }
+    row |= {"planned_cost": 0.3, "cut_cost": 0.3, "cut_layer": 1, "cut_accuracy": cut_accuracy}
+    tables = {"certified": pd.DataFrame([row]), "certified_exits": pd.DataFrame({"name": ["a", "b"]})}
+    assert ("as good" in " ".join(certificate(tables))) == is_named

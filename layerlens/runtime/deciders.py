@@ -11,7 +11,7 @@ from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError, NotApplicable
 from layerlens.planning.policy import CERTIFIED, Policy
 from layerlens.trace import Trace
-from layerlens.trace.classification import Pointwise
+from layerlens.trace.predictors import Pointwise
 
 
 @dataclass(frozen=True)

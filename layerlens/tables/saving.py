@@ -18,9 +18,9 @@ from layerlens.store.runs import MANIFEST, read_manifest
 from layerlens.tables.comparison import COMPARISONS
 from layerlens.tables.registry import GROUPS, TABLES, Omissions, listed
 from layerlens.trace import RegressionTrace, Trace, load
+from layerlens.trace.predictors import TRANSFORMS
 
 COMPARISON = "comparison"
-TRANSFORMS = ("scaled", "product", "caching", "ensemble", "laplace")
 
 
 @dataclass(frozen=True)

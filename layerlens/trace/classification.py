@@ -1,7 +1,7 @@
 """Trace: the logits of a classifier at each layer."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar
@@ -9,30 +9,31 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 import numpy as np
 import pyarrow as pa
 
-from layerlens.analysis import transforms
-from layerlens.analysis.inputs import UNLABELLED, BrokenLogits, as_array
+from layerlens.analysis.inputs import UNLABELLED, BrokenLogits
 from layerlens.analysis.parallel import thread_map
 from layerlens.analysis.policies import POLICIES, Calibration, Rule
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.analysis.temperature import TemperatureFit, fit_temperatures
-from layerlens.errors import LayerlensError, NotApplicable
+from layerlens.errors import NotApplicable
 from layerlens.store.logits import Block
 from layerlens.store.predictions import tidy
 from layerlens.store.runs import MANIFEST, SAMPLES, present_manifest, read_part
+from layerlens.trace import predictors
 from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.base import BaseTrace
 from layerlens.trace.construction import logit_fields, prediction_fields
 from layerlens.trace.outputs import Order
 from layerlens.trace.persistence import stored_outputs, write_outputs
+from layerlens.trace.predictors import BlockFunction, Pointwise
 
 if TYPE_CHECKING:
     import pandas as pd
 
 Result = TypeVar("Result")
-# Takes the logits of a block and its rows in the trace.
-BlockFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
-# Takes the logits of the first few layers, and their Laplace variances.
-Pointwise = Callable[[np.ndarray, Any], np.ndarray]
+
+
+def _arguments(of_classmethod: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in of_classmethod.items() if name != "cls"}
 
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
@@ -79,21 +80,7 @@ class Trace(BaseTrace):
         `split` is `cal` or `test` per sample, by default a seeded half each. `cost` is cumulative, per layer.
         `probabilities=True` declares probabilities, and `raw=False` log-probabilities, which are also recognised.
         """
-        trace = cls(
-            **logit_fields(
-                logits,
-                probabilities,
-                raw,
-                order,
-                labels=labels,
-                split=split,
-                cost=cost,
-                layers=layers,
-                classes=classes,
-                ids=ids,
-                seed=seed,
-            )
-        )
+        trace = cls(**logit_fields(**_arguments(locals())))
         for name in np.unique(trace.split):
             trace.readings(str(name))  # Broken logits are refused now, not in the middle of an analysis.
         return trace
@@ -114,20 +101,7 @@ class Trace(BaseTrace):
         seed: int = 0,
     ) -> "Trace":
         """A trace with no logits, from arrays of shape (layers, samples). What needs logits is left out of it."""
-        return cls(
-            **prediction_fields(
-                prediction,
-                confidence,
-                order,
-                labels=labels,
-                split=split,
-                cost=cost,
-                layers=layers,
-                classes=classes,
-                ids=ids,
-                seed=seed,
-            )
-        )
+        return cls(**prediction_fields(**_arguments(locals())))
 
     def __repr__(self) -> str:
         return self._describe(f"{len(self.classes):,} classes")
@@ -222,84 +196,12 @@ class Trace(BaseTrace):
         cal = Calibration(self.readings("cal", labelled=True), len(self.classes))
         return self.cached(("rules", policy), lambda: POLICIES[policy].fit(cal))
 
-    def transformed(self, name: str, apply: BlockFunction, **changes: Any) -> "Trace":
-        """A lazy trace whose logits are `apply(logits, rows)`, block by block."""
-
-        def read(block: Block) -> np.ndarray:
-            return apply(block.read(), block.rows)
-
-        self.require_logits()
-        blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
-        provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
-        unstored: dict[str, Any] = (
-            dict.fromkeys(("posterior", "known_readings", "pointwise", "path", "id", "resume_key"))
-            | {"raw": False}
-            | changes
-        )
-        return replace(self, blocks=blocks, provenance=provenance, transform=apply, **unstored)
-
-    def _pointwise(
-        self, key: tuple[Any, ...], apply: Pointwise, variance: np.ndarray | None = None, **changes: Any
-    ) -> "Trace":
-        def of_block(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            return apply(logits, None if variance is None else variance[:, rows])
-
-        return self.cached(key, lambda: self.transformed(key[0], of_block, pointwise=apply, **changes))
-
-    def scaled(self) -> "Trace":
-        """Each layer divided by its temperature."""
-        inverse = np.array([1 / fit.temperature for fit in self.temperatures()], np.float32)[:, None, None]
-        return self._pointwise(("scaled",), lambda z, _: z * inverse[: len(z)], raw=self.raw)
-
-    def product(self, weights: Any = None, *, clip: float | None = None, softplus: bool = False) -> "Trace":
-        """Product anytime. By default exit j of E has the weight j / E; the slides use all ones."""
-        self.require_raw("the product")
-        depth = len(self.layers)
-        powers = np.arange(1, depth + 1) / depth if weights is None else as_array(weights).astype(float)
-        if powers.shape not in ((), (1,), (depth,)) or not (powers > 0).all() or not (clip is None or clip > 0):
-            raise LayerlensError(f"The product takes one weight or {depth}, and a clip, all above 0.")
-        powers, all_dead = np.broadcast_to(powers, depth), np.zeros((depth, len(self)), bool)
-
-        def apply(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
-            result, all_dead[:, rows] = transforms.product(logits, powers, clip, softplus)
-            return result
-
-        trace = self.cached(("product", *powers, clip, softplus), lambda: self.transformed("product", apply))
-        trace.cached("fell back", lambda: all_dead)
-        return trace
-
-    def fell_back(self, split: str) -> np.ndarray:
-        """Where, in (layers, samples), a product found every class dead and used the plain softmax."""
-        self.readings(split)
-        return self.cached("fell back", lambda: np.zeros((len(self.layers), len(self)), bool))[:, self.rows(split)]
-
-    def caching(self) -> "Trace":
-        """At each layer, the most confident exit so far."""
-
-        def known(split: str) -> Readings:
-            own = self.readings(split)
-            return own.select((transforms.most_confident_exit(own.confidence), np.arange(own.confidence.shape[1])))
-
-        caching = partial(self.transformed, "caching", lambda z, _: transforms.caching(z), known_readings=known)
-        return self.cached("caching", caching)
-
-    def ensemble(self) -> "Trace":
-        """The model-internal ensemble: the mean probabilities so far, weighted by cumulative cost."""
-        weights = np.maximum(self.relative_costs(), 1e-12)
-        return self._pointwise(("ensemble",), lambda z, _: transforms.ensemble(z, weights[: len(z)]))
-
-    def laplace(self, *, draws: int = 50, temperature: float = 1.0, seed: int = 0) -> "Trace":
-        """The Laplace predictive of each exit's last linear layer."""
-        if self.posterior is None:
-            raise NotApplicable(self.provenance.get("no_laplace", "it needs the posterior that `extract` stores"))
-        if draws < 1 or not temperature > 0:
-            raise LayerlensError(f"Laplace needs draws and a temperature above 0, not {draws} and {temperature}.")
-        posterior = self.posterior()
-        noise = np.random.default_rng(seed).standard_normal((draws, len(self.classes)), np.float32)
-        directions = noise @ posterior.factor.swapaxes(1, 2)
-
-        apply = partial(transforms.laplace, directions=directions, temperature=temperature)
-        return self._pointwise(("laplace", draws, temperature, seed), apply, posterior.variance)
+    scaled = predictors.scaled
+    product = predictors.product
+    fell_back = predictors.fell_back
+    caching = predictors.caching
+    ensemble = predictors.ensemble
+    laplace = predictors.laplace
 
     def require_logits(self) -> None:
         if not self.blocks:
