@@ -1,6 +1,6 @@
-"""The two errors that layerlens raises on purpose."""
+"""The two errors that layerlens raises on purpose, and help with their messages."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 
 class LayerlensError(ValueError):
@@ -14,3 +14,9 @@ class NotApplicable(LayerlensError):
 def require_choice(what: str, value: object, choices: Collection[str]) -> None:
     if value not in choices:
         raise LayerlensError(f"Unknown {what} {value!r}. Choose from: {', '.join(choices)}.")
+
+
+def some(names: Iterable[str]) -> str:
+    """For a message: all the names, or the first few and the last."""
+    names = list(names)
+    return ", ".join(names if len(names) <= 12 else [*names[:8], "...", names[-1]]) or "nothing"

@@ -47,6 +47,12 @@ def named_classes():
     return ["a.npz"], {"classes": "classes.txt"}
 
 
+def labels_by_id():
+    long_frame().drop(columns="label").to_parquet("a.parquet")
+    pd.DataFrame({"id": range(20), "truth": Y}).sample(frac=1, random_state=0).to_csv("y.csv")
+    return ["a.parquet"], {"labels": "y.csv", "keys": {"labels": "truth"}}
+
+
 def sliced_arrow():
     table = pa.Table.from_pandas(pd.concat([long_frame().head(7), long_frame()]), preserve_index=False)
     pq.write_table(table.slice(7), "a.parquet")
@@ -104,6 +110,7 @@ FORMS = {
     "csv labels": with_labels_file(lambda: pd.DataFrame({"Label": Y}).to_csv("y.csv"), "y.csv"),
     "bare csv labels": with_labels_file(lambda: pd.DataFrame({"label": Y}).to_csv("y.csv", index=False), "y.csv"),
     "json labels": with_labels_file(lambda: Path("y.json").write_text(json.dumps(Y.tolist())), "y.json"),
+    "labels by id": labels_by_id,
     "a file per layer": per_layer_files,
     "class names": named_classes,
     "own keys": lambda: (
@@ -143,6 +150,21 @@ def test_declared_probabilities_and_their_logs(values, options):
     trace = read_trace("a.npz", **options)
     assert not trace.raw
     np.testing.assert_allclose(trace.readings().confidence, softmax(Z, axis=2).max(axis=2), atol=0.03)
+
+
+def test_shuffled_labels_are_refused_if_the_logits_have_no_ids_to_match():
+    labels_by_id()
+    np.save("z.npy", Z)
+    with pytest.raises(ll.LayerlensError, match="row numbers in another order"):
+        read_trace("z.npy", labels="y.csv", keys={"labels": "truth"})
+
+
+def test_names_match_in_any_case_and_however_they_are_encoded():
+    rows = ["0,ice\N{NO-BREAK SPACE}bear,CAL,1,2", "1,ice\N{NO-BREAK SPACE}bear,cal,3,2"]
+    rows = [f"a,{row}" for row in rows] + [f"b,{layer},Ka\N{COMBINING DIAERESIS}fer,test,1,2" for layer in (0, 1)]
+    Path("a.csv").write_text("\n".join(["id,layer,label,split,logit_käfer,logit_Ice bear", *rows]), "utf-8")
+    trace = read_trace("a.csv")
+    assert (trace.labels.tolist(), trace.split.tolist()) == ([1, 0], ["cal", "test"])
 
 
 def test_one_layer_with_no_labels():

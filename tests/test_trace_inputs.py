@@ -69,7 +69,7 @@ def broken(logits, value):
         (lambda z, y: {"labels": y + 0.5}, "whole numbers"),
         (lambda z, y: {"labels": y[:-1]}, "599 labels"),
         (lambda z, y: {"labels": np.eye(7)[y]}, "one value per sample"),
-        (lambda z, y: {"labels": ["cat"] * 600}, "not a class name"),
+        (lambda z, y: {"labels": ["cat"] * 600}, "not one of the classes 0, 1"),
         (lambda z, y: {"logits": softmax(z, axis=2)}, "--probabilities"),
         (lambda z, y: {"probabilities": True}, "declared"),
         (lambda z, y: {"logits": broken(z, np.nan)}, "sample 41 at layer L3"),
@@ -80,7 +80,7 @@ def broken(logits, value):
         (lambda z, y: {"split": ["train"] * 600}, "`cal` or `test`"),
         (lambda z, y: {"ids": [7] * 600}, "id 7 occurs"),
         (lambda z, y: {"cost": [5, 4, 3, 2, 1]}, "cumulative"),
-        (lambda z, y: {"layers": ["a"]}, "1 layer names"),
+        (lambda z, y: {"layers": ["a"]}, "5 layer names, to match the logits, but got 1"),
     ],
 )
 def test_mistakes_are_refused_with_their_cause(arrays, change, message):

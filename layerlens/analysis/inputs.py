@@ -1,5 +1,6 @@
 """Checks that turn what users pass into the arrays that the analyses expect."""
 
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -59,14 +60,19 @@ def as_labels(values: Any, count: int | None, classes: int | None) -> np.ndarray
     return labels
 
 
+def folded(name: str) -> str:
+    """The same in any letter case, and however its accents and spaces are encoded."""
+    return unicodedata.normalize("NFKC", name).casefold()
+
+
 def label_lookup(*namings: Sequence[str]) -> dict[str, int]:
     """Each name's label, over one or more ways of naming the same classes. Exact spellings come first."""
     exact = {name: label for names in namings for label, name in enumerate(names)}
-    return {name.casefold(): label for name, label in exact.items()} | exact
+    return {folded(name): label for name, label in exact.items()} | exact
 
 
 def find_labels(names: Sequence[str], lookup: dict[str, int]) -> list[int | None]:
-    return [lookup.get(name, lookup.get(name.casefold())) for name in names]
+    return [lookup.get(name, lookup.get(folded(name))) for name in names]
 
 
 def as_logits(values: Any) -> np.ndarray:

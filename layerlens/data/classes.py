@@ -7,7 +7,7 @@ import numpy as np
 
 from layerlens.analysis.inputs import UNLABELLED, find_labels, label_lookup
 from layerlens.data.source import Source
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 
 
 def relabel(source: Source, classes: Sequence[str], aliases: Sequence[Sequence[str]] = ()) -> Source:
@@ -20,12 +20,8 @@ def relabel(source: Source, classes: Sequence[str], aliases: Sequence[Sequence[s
     present = np.unique(source.labels[source.labelled])
     if unknown := [source.classes[label] for label in present if found[label] is None]:
         raise LayerlensError(
-            f"{source.name} has the classes {_some(unknown)}, which are not among the {len(classes)} that "
-            f"the model or the training data has: {_some(classes)}. Rename or remove them."
+            f"{source.name} has the classes {some(unknown)}, which are not among the {len(classes)} that "
+            f"the model or the training data has: {some(classes)}. Rename or remove them."
         )
     new_labels = np.array([*(label or 0 for label in found), UNLABELLED], np.int64)
     return replace(source, labels=new_labels[source.labels], classes=tuple(classes))
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(names if len(names) <= 6 else [*names[:4], "...", names[-1]])

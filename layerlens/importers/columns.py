@@ -50,7 +50,7 @@ def as_classes(column: pd.Series) -> np.ndarray:
     """Whole numbers if they all are, with NaN for a blank; otherwise text."""
     if not pd.api.types.is_numeric_dtype(column):
         text = column.astype(object).fillna("").astype(str)
-        if not text.str.fullmatch(r"(-?\d{1,15}(\.\d*)?([eE]\+\d\d)?)?").all():
+        if not text.str.fullmatch(r"(-?[0-9]{1,15}(\.[0-9]*)?([eE]\+[0-9]{2})?)?").all():
             return text.to_numpy(str)
         column = pd.to_numeric(text.where(text != ""))
     values = column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()

@@ -11,9 +11,9 @@ import numpy as np
 import pandas as pd
 
 from layerlens.analysis.parallel import spans
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 from layerlens.importers.columns import as_classes, holds_lists, lists, numbers
-from layerlens.importers.roles import ask_for, assign_roles, numbered_order, some
+from layerlens.importers.roles import ask_for, assign_roles, numbered_order
 from layerlens.store.mapped import CHUNK_VALUES, spilled, take
 
 CLASS_COLUMN = re.compile(r"(?:logits?|probs?|probability|scores?)[_ .-]?(.+)|(?:[pz]_?)?(\d+)", re.IGNORECASE)
@@ -52,6 +52,8 @@ def frame_arguments(
     per_sample: dict[str, np.ndarray] = {
         role: as_classes(columns[role]) for role in ("labels", "ids", "split") if role in columns
     }
+    if "split" in per_sample:
+        per_sample["split"] = np.char.lower(per_sample["split"].astype(str))
     if "layers" in columns:
         if any(len(array) > 1 for array in values.values()):
             raise LayerlensError(f"{file} has a row per layer, so choose one of {some(names)} with --key logits=NAME.")

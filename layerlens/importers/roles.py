@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-from layerlens.errors import LayerlensError, require_choice
+from layerlens.errors import LayerlensError, require_choice, some
 
 ALIASES = {
     "logits": ("logits", "logit", "probabilities", "probs", "logprobs", "outputs"),
@@ -51,11 +51,6 @@ def numbered_order(names: Sequence[str]) -> list[str] | None:
     if len({re.sub(r"\d+", "#", name) for name in names}) > 1 or not re.search(r"\d", names[0]):
         return None
     return sorted(names, key=lambda name: [int(number) for number in re.findall(r"\d+", name)])
-
-
-def some(names: Iterable[str]) -> str:
-    names = list(names)
-    return ", ".join(names if len(names) <= 12 else [*names[:8], "...", names[-1]]) or "nothing"
 
 
 def ask_for(role: str, names: Iterable[str], file: Path) -> LayerlensError:

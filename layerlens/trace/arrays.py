@@ -5,9 +5,9 @@ from typing import Any
 import numpy as np
 
 from layerlens.analysis.costs import Costs
-from layerlens.analysis.inputs import UNLABELLED, as_array, as_column, as_labels, find_labels, label_lookup
+from layerlens.analysis.inputs import UNLABELLED, as_array, as_column, as_labels, find_labels, folded, label_lookup
 from layerlens.analysis.seeding import seeded_share
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 from layerlens.limits import require_within_limit
 
 NO_LABEL = ("", "None", "nan", "<NA>", "-1", "-100")
@@ -19,7 +19,7 @@ def as_names(values: Any, count: int, what: str, default: str) -> tuple[str, ...
         return tuple(map(default.format, range(count)))
     names = as_array(values).reshape(-1)
     if len(names) != count:
-        raise LayerlensError(f"There are {len(names)} {what} names for {count} {what} in the logits.")
+        raise LayerlensError(f"Expected {count:,} {what} names, to match the logits, but got {len(names):,}.")
     return tuple(_as_text(names).tolist())
 
 
@@ -35,7 +35,8 @@ def labels_among(values: Any, count: int, classes: tuple[str, ...]) -> np.ndarra
     found = find_labels(names.tolist(), label_of | label_lookup(classes))
     if unknown := [name for name, label in zip(names.tolist(), found, strict=True) if label is None]:
         raise LayerlensError(
-            f"The label {unknown[0]!r} is not a class name. Give the names, in the order of the logits, with --classes."
+            f"The label {unknown[0]!r} is not one of the classes {some(classes)}. "
+            "Correct it, or give the names, in the order of the logits, with --classes."
         )
     return np.array(found, np.int64)[inverse]
 
@@ -45,7 +46,7 @@ def classes_in(*columns: np.ndarray) -> list[str]:
     if any(column.dtype.kind in "OSU" for column in columns):
         names = sorted({name for column in columns for name in np.unique(_as_text(column)).tolist()} - set(NO_LABEL))
         if all(column.dtype.kind in "OSU" for column in columns):
-            return sorted({name.casefold(): name for name in names}.values())
+            return sorted({folded(name): name for name in names}.values())
         odd = next((name for name in names if not name.removesuffix(".0").isdecimal()), names[0])
         raise LayerlensError(f"Predictions and labels must both be numbers or both be names, but one is {odd!r}.")
     highest = max(int(as_labels(column.reshape(-1), None, None).max()) for column in columns)
