@@ -17,8 +17,6 @@ from layerlens.importers.roles import ask_for, assign_roles, numbered_order
 from layerlens.store.mapped import CHUNK_VALUES, spilled, take
 
 CLASS_COLUMN = re.compile(r"(?:logits?|probs?|probability|scores?)[_ .-]?(.+)|(?:[pz]_?)?(\d+)", re.IGNORECASE)
-# Each scattered row maps the pages around it too.
-GATHERED_ROWS = 2048
 
 
 def frame_arguments(
@@ -87,7 +85,7 @@ def _gathered(values: np.ndarray, place: np.ndarray) -> np.ndarray:
     """`values[place]`, on disk if they are logits."""
     if values.ndim == 1:
         return values[place]
-    chunks = spans(place.size, min(CHUNK_VALUES // values.shape[1], GATHERED_ROWS))
+    chunks = spans(place.size, CHUNK_VALUES // values.shape[1])
     return spilled(take(values, place.ravel()[rows]) for rows in chunks).reshape(*place.shape, -1)
 
 

@@ -7,9 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError
 
 CHUNK_VALUES = 1 << 22
+WINDOW_BYTES = 128 << 20
 
 
 def spilled(chunks: Iterable[np.ndarray]) -> np.ndarray:
@@ -28,12 +30,21 @@ def spilled(chunks: Iterable[np.ndarray]) -> np.ndarray:
         return np.memmap(file, np.float32, "r", shape=(count, *chunk.shape[1:]))
 
 
-def take(array: np.ndarray, rows: np.ndarray | slice) -> np.ndarray:
-    """A copy of these rows. Pages of a mapped file count as resident until they are given up, so they are."""
-    copy = np.array(array[rows], copy=True if isinstance(rows, slice) else None)
+def take(array: np.ndarray, rows: np.ndarray) -> np.ndarray:
+    """A copy of these rows of a matrix, which may be a view of a mapped file.
+
+    Mapped pages count as resident, and so do megabytes around each. So a file is read one window at a time.
+    """
     owner: Any = array
     while isinstance(owner.base, np.ndarray):
         owner = owner.base
-    if isinstance(owner, np.memmap) and owner.mode == "r" and hasattr(owner.base, "madvise"):
-        owner.base.madvise(mmap.MADV_DONTNEED)
+    if not (isinstance(owner, np.memmap) and owner.mode == "r" and hasattr(owner.base, "madvise")):
+        return array[rows]
+    copy, (down, across) = np.empty((len(rows), array.shape[1]), array.dtype), np.abs(array.strides)
+    window_of_row = rows * down // WINDOW_BYTES
+    for window in np.unique(window_of_row):
+        here = np.flatnonzero(window_of_row == window)
+        for columns in spans(array.shape[1], WINDOW_BYTES // max(across, 1)):
+            copy[here, columns] = array[rows[here], columns]
+            owner.base.madvise(mmap.MADV_DONTNEED)
     return copy

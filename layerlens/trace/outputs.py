@@ -84,7 +84,9 @@ def are_probabilities(rows: np.ndarray, *, logs: bool = False) -> bool:
             tile = np.exp(tile, dtype=np.float32) if logs else tile
             return bool(tile.min() >= 0 and np.abs(tile.sum(axis=1, dtype=float) - 1).max() < SUM_TOLERANCE)
 
-    return all(holds(take(rows, tile)) for tile in spans(len(rows), TILE_VALUES // rows.shape[1]))
+    return all(
+        holds(take(rows, np.arange(tile.start, tile.stop))) for tile in spans(len(rows), TILE_VALUES // rows.shape[1])
+    )
 
 
 def check_probabilities(values: Sequence[np.ndarray], layers: Sequence[str], declared: bool) -> None:
