@@ -11,6 +11,7 @@ import argparse
 import arrays
 import extraction
 import large_probes
+import models
 import numpy as np
 import processes
 import training
@@ -20,7 +21,9 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("parts", nargs="*")
     parser.add_argument("--images", help="a folder of full-size JPEGs, for `extraction`")
-    parser.add_argument("--features", nargs=2, metavar=("RUN", "DATA"), help="an extracted run, for `probes`")
+    parser.add_argument(
+        "--features", nargs=2, metavar=("RUN", "DATA"), help="an extracted run, for `probes` and `models`"
+    )
     options, random = parser.parse_args(), np.random.default_rng()
     seed, drawn = int(random.integers(1 << 30)), tuple(random.integers((3, 5000, 10), (16, 20_000, 300)).tolist())
     parts = {
@@ -35,6 +38,7 @@ def main():
             if options.images
             else print("extraction: needs --images")
         ),
+        "models": lambda: models.main(options.features[1]) if options.features else print("models: needs --features"),
         "training": training.main,
         "large-probes": large_probes.main,
         "scale": lambda: processes.scale(seed),

@@ -42,7 +42,8 @@ def _pool(threads: int, process: int) -> ThreadPoolExecutor:
 
 
 def _settle(futures: Iterable[Future[Any]]) -> None:
-    if running := [future for future in futures if not future.cancel()]:
+    # The garbage collector can close an abandoned map inside a worker, which must not wait for itself.
+    if (running := [future for future in futures if not future.cancel()]) and not _this_thread.is_worker:
         wait(running)
 
 

@@ -3,16 +3,20 @@
 import hashlib
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
+from itertools import chain, islice
 from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
 from layerlens.analysis.inputs import UNLABELLED
+from layerlens.analysis.parallel import thread_map
 from layerlens.store.files import reading
 
 # An image file, an encoded image, or a row of numeric features.
 Record = Path | bytes | np.ndarray
+
+HASHED_TOGETHER = 64
 
 
 @dataclass
@@ -52,9 +56,16 @@ class Source:
     def fingerprints(self) -> np.ndarray:
         """An int64 per sample, from its file name or row number and its content, but not its folder."""
         if self.known_fingerprints is None:
-            names = (name.rpartition("/")[2].rpartition("#")[2].encode() for name in self.ids)
-            self.known_fingerprints = np.fromiter(map(fingerprint, names, map(_content, self.records())), np.int64)
+            samples = zip(self.ids, self.records(), strict=True)
+            groups = thread_map(_fingerprints, iter(lambda: list(islice(samples, HASHED_TOGETHER)), []))
+            self.known_fingerprints = np.fromiter(chain.from_iterable(groups), np.int64)
         return self.known_fingerprints
+
+
+def _fingerprints(samples: list[tuple[str, Record]]) -> list[int]:
+    return [
+        fingerprint(name.rpartition("/")[2].rpartition("#")[2].encode(), _content(record)) for name, record in samples
+    ]
 
 
 def _content(record: Record) -> bytes:

@@ -37,7 +37,7 @@ class FileFeed:
         return self._inputs(next(read_batches(self.main.subset(slice(count)), self.preprocessing, count)))
 
     def sources(self, store: FeatureStore) -> tuple[Source, Source | None]:
-        return self.main, self.test
+        return store.ranks.fingerprinted(self.main), self.test and store.ranks.fingerprinted(self.test)
 
     def _inputs(self, batch: Tensor) -> Inputs:
         return (as_input(to_device(batch, self.device), self.main, self.preprocessing),)

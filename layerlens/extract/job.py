@@ -27,7 +27,7 @@ from layerlens.networks.ranks import Ranks
 from layerlens.networks.weights import weights_hash
 from layerlens.store.files import digest, discard_half_written
 from layerlens.store.runs import RunWriter, present_manifest, writing_run
-from layerlens.trace import BaseTrace, RegressionTrace, Trace, open_trace
+from layerlens.trace import BaseTrace, Trace
 from layerlens.trace.persistence import write_parts
 
 
@@ -45,9 +45,7 @@ class Job:
     seed: int
     about: dict[str, Any]
 
-    def finish(
-        self, writer: RunWriter | None, ranks: Ranks, corruptions: Sequence[Corruption]
-    ) -> Trace | RegressionTrace:
+    def finish(self, writer: RunWriter | None, ranks: Ranks, corruptions: Sequence[Corruption]) -> None:
         if writer:
             self._claim(writer)
         ranks.wait()
@@ -71,8 +69,6 @@ class Job:
                 self._write_corrupted(assembler, corruption, ranks)
         if writer:
             self._tidy()
-        ranks.wait()
-        return open_trace(self.run, present_manifest(self.run))
 
     def _write_clean(
         self, assembler: Assembler, writer: RunWriter | None, ranks: Ranks, settings: dict[str, Any]
@@ -87,7 +83,7 @@ class Job:
         ranks.wait()
 
     def _write_corrupted(self, assembler: Assembler, corruption: Corruption, ranks: Ranks) -> None:
-        clean, run = open_trace(self.run, present_manifest(self.run)), self.run / "corrupted" / corruption.name
+        clean, run = Trace.open(self.run, present_manifest(self.run)), self.run / "corrupted" / corruption.name
         trace = replace(assembler.corrupted(clean, corruption), times=clean.times)
         with writing_run(run, "extract", overwrite=True) if ranks.leads else nullcontext() as writer:
             if writer:

@@ -25,7 +25,7 @@ from layerlens.networks.ranks import joined
 from layerlens.networks.tapped import TappedModel
 from layerlens.progress import note
 from layerlens.store.runs import writing_run
-from layerlens.trace import RegressionTrace, Trace
+from layerlens.trace import RegressionTrace, Trace, load
 from layerlens.training.probes import PROBES, STRONG
 from layerlens.training.strong_probe import choose_grids
 
@@ -101,14 +101,14 @@ def extract(
     about = {"data": Path(data).resolve().name if from_files else type(getattr(data, "dataset", data)).__name__}
     run = Path(output).expanduser()
     job = Job(loaded, feed, extractor, run, probe, precision, batch_size, seed, about | skipped)
-    with (
-        joined(chosen_device) as ranks,
-        writing_run(run, "extract", overwrite) if ranks.leads else nullcontext() as writer,
-    ):
-        note(f"{loaded.name}: {len(tapped.taps)} layers, on {describe(chosen_device)}, in batches of {batch_size}.")
-        if sources and sources[0].kind == "images" and loaded.preprocessing.std == Preprocessing.std and not std:
-            note("Pixels are scaled to 0..1 and not normalised. If the model expects otherwise, give --mean and --std.")
-        return job.finish(writer, ranks, corruptions)
+    note(f"{loaded.name}: {len(tapped.taps)} layers, on {describe(chosen_device)}, in batches of {batch_size}.")
+    if sources and sources[0].kind == "images" and loaded.preprocessing.std == Preprocessing.std and not std:
+        note("Pixels are scaled to 0..1 and not normalised. If the model expects otherwise, give --mean and --std.")
+    with joined(chosen_device) as ranks:
+        with writing_run(run, "extract", overwrite) if ranks.leads else nullcontext() as writer:
+            job.finish(writer, ranks, corruptions)
+        ranks.wait()
+    return load(run)
 
 
 def adjusted(

@@ -7,8 +7,11 @@ from dataclasses import dataclass
 from datetime import timedelta
 from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import distributed
+
+from layerlens.data.source import Source
 
 Value = TypeVar("Value")
 
@@ -30,12 +33,21 @@ class Ranks:
         """This rank's items of a list that the ranks take in turn."""
         return slice(self.rank, None, self.size)
 
-    def agree(self, value: Value) -> Value:
-        """Wait for every rank, then return the leader's `value`."""
+    def gather(self, value: Value) -> list[Value]:
+        """Wait for every rank, then return each one's `value`."""
         values = [value] * self.size
         if self.size > 1:
             distributed.all_gather_object(values, value)
-        return values[0]
+        return values
+
+    def agree(self, value: Value) -> Value:
+        """The leader's `value`."""
+        return self.gather(value)[0]
+
+    def fingerprinted(self, source: Source) -> Source:
+        """A fingerprint takes a read of the sample, so each rank reads only its share."""
+        mine = source.subset(self.share(len(source), 1))
+        return source.with_fingerprints(np.concatenate(self.gather(mine.fingerprints)))
 
     def wait(self) -> None:
         self.agree(None)

@@ -1,7 +1,6 @@
 """Traces: what a model said at each layer about each held-out sample."""
 
 from pathlib import Path
-from typing import Any
 
 from layerlens.store.runs import read_manifest
 from layerlens.trace.base import BaseTrace
@@ -14,8 +13,5 @@ __all__ = ["BaseTrace", "RegressionTrace", "Trace", "load"]
 def load(run: str | Path) -> Trace | RegressionTrace:
     """Open a run folder. Logits stay on disk until an analysis needs them."""
     run = Path(run).expanduser()
-    return open_trace(run, read_manifest(run))
-
-
-def open_trace(run: Path, manifest: dict[str, Any]) -> Trace | RegressionTrace:
+    manifest = read_manifest(run)
     return (RegressionTrace if manifest["task"] == RegressionTrace.TASK else Trace).open(run, manifest)

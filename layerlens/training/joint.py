@@ -1,7 +1,7 @@
 """`train`: all exits of a network together, into a checkpoint that can be resumed."""
 
 import glob
-from contextlib import nullcontext
+from contextlib import ExitStack
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -23,7 +23,7 @@ from layerlens.errors import LayerlensError, require_choice
 from layerlens.networks.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
 from layerlens.networks.checkpoints import Checkpoint, read_checkpoint
 from layerlens.networks.devices import choose_device
-from layerlens.networks.ranks import joined
+from layerlens.networks.ranks import Ranks, joined
 from layerlens.progress import note
 from layerlens.store.files import Damaged, digest, discard_half_written, write_parquet
 from layerlens.store.runs import exclusive
@@ -57,26 +57,18 @@ def train(
     """
     require_choice("architecture", architecture, ARCHITECTURES)
     output, chosen_device = Path(output).expanduser(), choose_device(device)
-    learns, held_out = _sources(data, test, label, limit, seed)
-    if skip_unreadable:
-        (learns, held_out), _ = without_unreadable(learns, held_out)
-    size = _suitable_size(learns) if image_size is None else image_size
     changes = {"epochs": epochs, "batch_size": batch_size, "learning_rate": learning_rate}
-    plan = _with_changes(choose_recipe(recipe, architecture, size), changes)
-    kept_back = seeded_share(learns.ids, plan.reserve, seed, "reserve")
-    reserved, learns = learns.fingerprints[kept_back], learns.subset(~kept_back)
-    crop = 1.0 if size == CIFAR_SIZE else 0.875
-    preprocessing = Preprocessing((3, size, size), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, crop_pct=crop)
-    classes = list(learns.classes or ())
-    settings = {"architecture": architecture, "image_size": size, "seed": seed, **asdict(plan)}
-    settings["data"] = digest(learns.fingerprints, learns.labels, classes)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
-        weights = build_network(architecture, len(classes), size).state_dict()
-    fresh = Checkpoint(settings, classes, asdict(preprocessing), learns.fingerprints, reserved, weights=weights)
-
-    lock = exclusive(output.with_name(f".{output.name}.lock"), output)
-    with joined(chosen_device) as ranks, lock if ranks.leads else nullcontext():
+    with joined(chosen_device) as ranks, ExitStack() as locks:
+        learns, held_out = _sources(data, test, label, limit, seed, ranks)
+        if skip_unreadable:
+            (learns, held_out), _ = without_unreadable(learns, held_out)
+        size = _suitable_size(learns) if image_size is None else image_size
+        plan = _with_changes(choose_recipe(recipe, architecture, size), changes)
+        kept_back = seeded_share(learns.ids, plan.reserve, seed, "reserve")
+        reserved, learns = learns.fingerprints[kept_back], learns.subset(~kept_back)
+        fresh = _untrained(architecture, size, seed, plan, learns, reserved)
+        if ranks.leads:
+            locks.enter_context(exclusive(output.with_name(f".{output.name}.lock"), output))
         if min(plan.batch_size, len(learns)) < 2 * ranks.size and ranks.size > 1:
             raise LayerlensError(f"A batch is divided among {ranks.size} processes, so raise --batch-size.")
         checkpoint = _resume_or(fresh, output, overwrite)
@@ -97,15 +89,29 @@ def train(
     return pd.DataFrame(checkpoint.history)
 
 
+def _untrained(
+    architecture: str, size: int, seed: int, plan: Recipe, learns: Source, reserved: np.ndarray
+) -> Checkpoint:
+    crop = 1.0 if size == CIFAR_SIZE else 0.875
+    preprocessing = Preprocessing((3, size, size), IMAGENET_DEFAULT_MEAN, IMAGENET_DEFAULT_STD, crop_pct=crop)
+    classes = list(learns.classes or ())
+    settings = {"architecture": architecture, "image_size": size, "seed": seed, **asdict(plan)}
+    settings["data"] = digest(learns.fingerprints, learns.labels, classes)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        weights = build_network(architecture, len(classes), size).state_dict()
+    return Checkpoint(settings, classes, asdict(preprocessing), learns.fingerprints, reserved, weights=weights)
+
+
 def _sources(
-    data: str | Path, test: str | Path | None, label: str | None, limit: int | None, seed: int
+    data: str | Path, test: str | Path | None, label: str | None, limit: int | None, seed: int, ranks: Ranks
 ) -> tuple[Source, Source]:
     main, separate = open_data(data, test, label=label)
     if main.kind != "images":
         raise LayerlensError(f"These networks take images, but {main.name} is a table of features.")
     if separate:
-        separate = limited(relabel(separate, main.classes or ()), limit, seed)
-    splits = split(limited(main, limit, seed), separate, seed)
+        separate = ranks.fingerprinted(limited(relabel(separate, main.classes or ()), limit, seed))
+    splits = split(ranks.fingerprinted(limited(main, limit, seed)), separate, seed)
     if len(np.unique(splits.train.labels)) < 2:
         raise LayerlensError(f"Training needs labelled images of at least 2 classes, and {main.name} has fewer.")
     return splits.train, splits.held_out.subset(splits.held_out.labelled)
