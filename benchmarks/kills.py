@@ -24,10 +24,15 @@ from layerlens.store.files import digest
 def started(line, folder):
     """The process, once it has made its first file."""
     command = [sys.executable, "-m", "layerlens", *line, "-o", folder / "out"]
-    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    process = subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE)
     while not folder.exists() and process.poll() is None:
         time.sleep(0.005)
     return process
+
+
+def finish(process):
+    errors = process.communicate()[1].decode()
+    assert process.returncode == 0, f"Exit status {process.returncode}: {errors}"
 
 
 def result(folder):
@@ -50,7 +55,7 @@ def state(out):
 
 def trials(line, scratch, kills, random):
     process, began = started(line, scratch / "whole"), time.monotonic()
-    assert process.wait() == 0
+    finish(process)
     seconds, expected, done, unsaved = time.monotonic() - began, result(scratch / "whole"), 0, []
     for attempt in count():
         process, moment = started(line, folder := scratch / str(attempt)), random.uniform(0, seconds)
@@ -61,7 +66,7 @@ def trials(line, scratch, kills, random):
             continue
         unsaved.append(killed - max(file.stat().st_mtime for file in (folder, *folder.rglob("*"))))
         between = state(folder / "out")
-        assert started(line, folder).wait() == 0
+        finish(started(line, folder))
         assert result(folder) == expected, (result(folder), expected)
         print(f"{line[0]}: killed at {moment:.1f} s of {seconds:.1f}, {between}, then the same.", flush=True)
         if (done := done + 1) == kills:

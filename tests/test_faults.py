@@ -1,6 +1,7 @@
 """Damaged files, interruptions and missing services. Each gives the right result, or an error that names its cause."""
 
 import shutil
+import threading
 
 import numpy as np
 import pandas as pd
@@ -152,6 +153,17 @@ def test_an_earlier_trace_is_not_taken_for_the_result_of_an_interrupted_job(run,
         ll.load(run)
     extract(convnet(), images, run)
     assert ll.load(run).id == ll.load(extracted).id
+
+
+def test_no_worker_parses_a_shards_header(images, tmp_path, monkeypatch):
+    monkeypatch.setenv("LAYERLENS_THREADS", "2")
+    threads, load = set(), np.load
+    monkeypatch.setattr(
+        np, "load", lambda *args, **options: threads.add(threading.get_ident()) or load(*args, **options)
+    )
+    for overwrite in (False, True):
+        extract(convnet(), images, tmp_path, overwrite=overwrite)
+    assert threads == {threading.get_ident()}
 
 
 def test_unreadable_images_are_skipped_on_request_and_recorded(images, tmp_path):

@@ -11,7 +11,6 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerlens.analysis.parallel import thread_map
 from layerlens.errors import LayerlensError
 from layerlens.networks.devices import synchronise
 from layerlens.progress import note
@@ -26,7 +25,8 @@ def _name_of(records: np.ndarray) -> str:
     return f"shard-{int(records['fingerprint'][0]) % 2**64:016x}-{zlib.crc32(records.view(np.uint8).data):08x}.npy"
 
 
-def _open(shard: Path) -> np.ndarray:
+def _open(shard: Path) -> np.memmap:
+    """Never from a worker: the header goes through Python's parser, which two threads at once can break in 3.11."""
     with reading(shard):
         return np.load(shard, mmap_mode="r", max_header_size=1 << 20)
 
@@ -45,7 +45,10 @@ class FeatureCache:
 
     def index(self) -> None:
         self._shards = self._listed()
-        found = [_open(shard)["fingerprint"].copy() for shard in self._shards]
+        found, self._offsets = [], []
+        for records in map(_open, self._shards):
+            found.append(np.array(records["fingerprint"]))
+            self._offsets.append(records.offset)
         self._starts = np.cumsum([0, *map(len, found)])
         self._sorted, self._places = np.unique(np.concatenate([np.empty(0, np.int64), *found]), return_index=True)
 
@@ -58,9 +61,8 @@ class FeatureCache:
             except (Damaged, SyntaxError, TokenError, EOFError, TypeError):
                 return False
 
-        shards = self._shards[share]
-        for shard, whole in zip(shards, thread_map(is_whole, shards), strict=True):
-            if not whole:
+        for shard in self._shards[share]:
+            if not is_whole(shard):
                 note(f"{shard} is damaged, so its features will be computed again.")
                 shard.unlink()
 
@@ -73,7 +75,9 @@ class FeatureCache:
         features: np.ndarray = np.empty((len(places), self.widths[column]), self.dtype)
         for shard in np.unique(shard_of):
             here = np.flatnonzero(shard_of == shard)
-            features[here] = _open(self._shards[shard])[f"column{column}"][places[here] - self._starts[shard]]
+            with reading(self._shards[shard]):
+                records = np.memmap(self._shards[shard], self.record, "r", self._offsets[shard])
+            features[here] = records[f"column{column}"][places[here] - self._starts[shard]]
         return torch.from_numpy(features)
 
     @contextmanager
