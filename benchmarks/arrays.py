@@ -1,5 +1,8 @@
 """ECE, temperatures, sets and probes through the Python API, beside their peers, with the answers compared."""
 
+import tempfile
+from pathlib import Path
+
 import inputs
 import numpy as np
 import peers
@@ -13,6 +16,7 @@ from layerlens.data.locate import open_data
 from layerlens.networks.devices import choose_device
 from layerlens.training.features import fit_and_select
 from layerlens.training.linear_probe import fit_linear
+from layerlens.training.resuming import Snapshot
 
 
 def one_exp(logits):
@@ -75,7 +79,8 @@ def probes(run):
 
         def ours(x=x):
             examples = fit_and_select(lambda picked: torch.from_numpy(x[picked]), train.labels, order, device)
-            return fit_linear(*examples, len(trace.classes), 0)
+            with tempfile.TemporaryDirectory() as folder:
+                return fit_linear(*examples, len(trace.classes), 0, Snapshot(Path(folder, "snapshot")))
 
         head, seconds = best_of(ours, 0)
         peer, peer_seconds = best_of(lambda x=x: LogisticRegression(max_iter=1000).fit(x, train.labels), 0)

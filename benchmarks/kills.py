@@ -1,6 +1,6 @@
 """Kills `extract`, `import` and `train` at random moments, runs each again, and compares with an uninterrupted run.
 
-    python benchmarks/kills.py DATA [KILLS_PER_COMMAND]
+    python benchmarks/kills.py DATA [KILLS_PER_JOB]
 
 DATA is small images with `train` and `test`, such as CIFAR-10. A moment lies between a job's first file and its end.
 """
@@ -80,6 +80,7 @@ def main(data, kills="10"):
         inputs.on_disk(name, 12, 8000, 1000, 0)
         for line in (
             ["extract", "resnet18.tv_in1k", data, "--limit", "400", "--corrupt", "blur:1"],
+            ["extract", "resnet18.tv_in1k", data, "--limit", "400", "--probe", "strong"],
             ["import", f"{name}/logits.npy", "--labels", f"{name}/labels.npy"],
             ["train", "msdnet-small", data, "--limit", "3000", "--epochs", "2"],
         ):

@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -17,7 +18,7 @@ from layerlens.importers import read_trace
 from layerlens.networks.checkpoints import read_checkpoint
 from layerlens.store.runs import exclusive
 from layerlens.trace import persistence
-from layerlens.training import train
+from layerlens.training import resuming, train
 
 
 def flipped(content, bit):
@@ -140,7 +141,38 @@ def test_an_extraction_keeps_the_heads_that_it_has_fitted(extracted, images, tmp
     with pytest.raises(ll.LayerlensError, match="other command"):
         ll.load(extracted).save(tmp_path)
     assert extract(convnet(), images, tmp_path).id == ll.load(extracted).id
-    assert [tap for *_, tap, _ in fitted] == [0, 1, 1]
+    assert [tap for *_, tap, _, _ in fitted] == [0, 1, 1]
+
+
+@pytest.mark.parametrize("probe", ["linear", "paper", "strong"])
+def test_a_head_goes_on_from_its_last_step(tmp_path, monkeypatch, probe):
+    monkeypatch.setattr(resuming, "SNAPSHOT_SECONDS", 0)
+    monkeypatch.setattr(resuming, "SNAPSHOT_SHARE", np.inf)
+    monkeypatch.setattr("layerlens.training.strong_probe.MIN_STEPS", 1)
+    inputs = torch.randn(400, 3, 16, 16, generator=torch.Generator().manual_seed(0))
+    data = [(inputs, inputs.mean(dim=(2, 3)).argmax(dim=1))]
+
+    def steps_of(run, interrupted_at=None):
+        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
+            saves = interrupting(patch, resuming, "write_arrays", interrupted_at)
+            extract(convnet(), data, run, taps="0.0,1", probe=probe)
+        return len(saves)
+
+    steps = steps_of(tmp_path / "whole")
+    for at in (3, 6, steps // 2):
+        assert steps_of(run := tmp_path / str(at), at) == at
+        # Only the step after the last save is done again.
+        assert steps_of(run) == steps - at + 2
+        assert ll.load(run).id == ll.load(tmp_path / "whole").id
+        assert not list(run.rglob("snapshot*"))
+
+
+def test_a_damaged_snapshot_is_passed_over(tmp_path, monkeypatch):
+    monkeypatch.setattr(resuming, "SNAPSHOT_SECONDS", 0)
+    resuming.Snapshot(file := tmp_path / "snapshot").keep(place=(7, torch.zeros(1000)))
+    assert resuming.Snapshot(file).state["place"][0] == 7
+    file.write_bytes(flipped(content := file.read_bytes(), 4 * len(content)))
+    assert resuming.Snapshot(file).state == {}
 
 
 def test_an_earlier_trace_is_not_taken_for_the_result_of_an_interrupted_job(run, extracted, images, monkeypatch):

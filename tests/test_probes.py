@@ -9,6 +9,7 @@ from layerlens.networks.heads import LinearHead
 from layerlens.training.features import fit_and_select
 from layerlens.training.laplace import fit_laplace
 from layerlens.training.probes import PROBES
+from layerlens.training.resuming import Snapshot
 
 
 @pytest.fixture(scope="module")
@@ -21,37 +22,41 @@ def problem():
     return torch.tensor(np.column_stack([features, np.full(1500, 0.3)]), dtype=torch.float32), labels
 
 
-def fitted(name, features, labels):
-    return PROBES[name](
-        *fit_and_select(lambda rows: features[rows], labels, np.arange(1000), torch.device("cpu")), 4, 0
-    )
+@pytest.fixture
+def fitted(problem, tmp_path_factory):
+    def fit(name):
+        features, labels = problem
+        examples = fit_and_select(lambda rows: features[rows], labels, np.arange(1000), torch.device("cpu"))
+        return PROBES[name](*examples, 4, 0, Snapshot(tmp_path_factory.mktemp("fit") / "snapshot"))
+
+    return fit
 
 
-def test_linear_solves_ridge_logistic_regression(problem, monkeypatch):
+def test_linear_solves_ridge_logistic_regression(problem, fitted, monkeypatch):
     features, labels = problem
     monkeypatch.setattr("layerlens.training.linear_probe.PENALTIES", [1e-3])
     monkeypatch.setattr("layerlens.training.linear_probe.FIRST_PENALTY", 0)
-    head = fitted("linear", features, labels)
+    head = fitted("linear")
     standardised = head.features(features).double().numpy()
     peer = LogisticRegression(C=1 / (1e-3 * 1000), tol=1e-10, max_iter=10_000).fit(standardised[:1000], labels[:1000])
     np.testing.assert_allclose(head(features).softmax(dim=1), peer.predict_proba(standardised), atol=0.01)
 
 
-def test_linear_beats_the_papers_recipe_on_badly_scaled_features(problem):
+def test_linear_beats_the_papers_recipe_on_badly_scaled_features(problem, fitted):
     features, labels = problem
     accuracy = {
-        name: (fitted(name, *problem)(features[1000:]).argmax(dim=1).numpy() == labels[1000:]).mean()
+        name: (fitted(name)(features[1000:]).argmax(dim=1).numpy() == labels[1000:]).mean()
         for name in ("linear", "paper")
     }
     assert accuracy["linear"] > 0.8
     assert 0.25 < accuracy["paper"] < accuracy["linear"] - 0.1
 
 
-def test_features_that_do_not_fit_in_memory_give_the_same_probe(problem, monkeypatch):
+def test_features_that_do_not_fit_in_memory_give_the_same_probe(fitted, monkeypatch):
     monkeypatch.setattr("layerlens.training.features.BLOCK_BYTES", 10_000)
-    resident = fitted("linear", *problem)
+    resident = fitted("linear")
     monkeypatch.setattr("layerlens.training.features.RESIDENT_BYTES", 15_000)
-    torch.testing.assert_close(fitted("linear", *problem).state_dict(), resident.state_dict())
+    torch.testing.assert_close(fitted("linear").state_dict(), resident.state_dict())
 
 
 def test_the_laplace_predictive_agrees_with_sampling_the_weights():

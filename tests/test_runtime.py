@@ -112,6 +112,17 @@ def test_image_models_predict_what_their_traces_hold(images, tmp_path, name):
     assert (alone.layer.item(), model.classes[alone.prediction]) == (frame["layer"][5], frame["class"][5])
 
 
+def test_the_weights_own_preprocessing_is_stored_and_reused(images, tmp_path):
+    network = timm.create_model("test_vit")
+    torch.save(network.state_dict(), tmp_path / "vit.pt")
+    trace = extract("test_vit", images, tmp_path / "run", weights=tmp_path / "vit.pt", limit=30)
+    assert trace.provenance["preprocessing"]["mean"] == trace.provenance["preprocessing"]["std"] == [0.5] * 3
+    network.pretrained_cfg["mean"] = (0.1, 0.2, 0.3)
+    model = ll.runtime.load(trace.path, "static", setting=1, model=network)
+    predicted = ll.runtime.predict(model, images).set_index("sample_id").loc[trace.ids]
+    np.testing.assert_allclose(predicted["confidence"], trace.readings().confidence[1], atol=1e-4)
+
+
 def test_strong_heads_read_what_pooling_loses(tmp_path):
     random = torch.Generator().manual_seed(0)
     labels, inputs = torch.arange(600) % 2, torch.randn(600, 1, 8, 8, generator=random)

@@ -1,4 +1,4 @@
-"""The heads and posteriors of one extraction. The ranks take the taps in turn, and each fit is saved as it ends."""
+"""The heads and posteriors of one extraction. The ranks take the taps in turn, and each fit is saved as it goes."""
 
 import shutil
 from collections.abc import Callable
@@ -19,6 +19,7 @@ from layerlens.store.arrays import write_arrays
 from layerlens.store.files import Damaged
 from layerlens.store.tensors import read_own_tensors
 from layerlens.training.laplace import LastLayer
+from layerlens.training.resuming import Snapshot
 
 
 def discard_unfinished_fits(cache: Path) -> None:
@@ -50,7 +51,9 @@ class Fits:
 
     def _new_heads(self) -> list[nn.Module]:
         def fit(tap: int, file: Path) -> None:
-            save_heads([fit_head(self.probe, self.train, self.store, tap, self.seed)], file, self.fitted_on)
+            snapshot = Snapshot(file.with_stem(f"snapshot-{tap}"))
+            save_heads([fit_head(self.probe, self.train, self.store, tap, self.seed, snapshot)], file, self.fitted_on)
+            snapshot.file.unlink(missing_ok=True)
 
         if self.probe == OWN_EXITS:
             heads = self.store.extractor.tapped.own_heads()

@@ -16,6 +16,7 @@ from layerlens.networks.tapped import TappedModel
 from layerlens.training.features import Examples, ReadFeatures, fit_and_select
 from layerlens.training.laplace import MAX_CLASSES, LastLayer, fit_laplace
 from layerlens.training.probes import PROBES
+from layerlens.training.resuming import Snapshot
 from layerlens.training.strong_probe import fit_strong
 
 OWN_EXITS, BAYESIAN = "own", "bayesian"
@@ -45,8 +46,21 @@ def require_fittable(train: Source) -> None:
 
 
 @torch.no_grad()
-def fit_head(probe: str, train: Source, store: FeatureStore, tap: int, seed: int) -> nn.Module:
-    return _regressor(train, store, tap) if train.classes is None else _classifier(probe, train, store, tap, seed)
+def fit_head(probe: str, train: Source, store: FeatureStore, tap: int, seed: int, snapshot: Snapshot) -> nn.Module:
+    if train.classes is None:
+        return _regressor(train, store, tap)
+    read, extractor = _reader(store, tap, train), store.extractor
+    present, labels = np.unique(train.labels, return_inverse=True)
+    head: LinearHead
+    if grid := extractor.grids.get(tap):
+        macs = extractor.tapped.plain_macs
+        head = fit_strong(read, labels, len(present), grid, macs, extractor.device, seed, snapshot)
+    else:
+        order = seeded_order(train.ids, seed, "select")
+        head = PROBES[probe](*fit_and_select(read, labels, order, extractor.device), len(present), seed, snapshot)
+    classes = len(train.classes)
+    # Together, the classes with no training sample get less probability than one sample would give them.
+    return head.widened(present, classes, absent_logit=-np.log(len(train) * classes))
 
 
 def _reader(store: FeatureStore, tap: int, source: Source) -> ReadFeatures:
@@ -58,20 +72,6 @@ def _regressor(train: Source, store: FeatureStore, tap: int) -> nn.Module:
     from layerlens.training.bayesian import fit_bayesian
 
     return fit_bayesian(store.read(tap, train.fingerprints).numpy(), train.labels)
-
-
-def _classifier(probe: str, train: Source, store: FeatureStore, tap: int, seed: int) -> nn.Module:
-    read, extractor = _reader(store, tap, train), store.extractor
-    present, labels = np.unique(train.labels, return_inverse=True)
-    head: LinearHead
-    if grid := extractor.grids.get(tap):
-        head = fit_strong(read, labels, len(present), grid, extractor.tapped.plain_macs, extractor.device, seed)
-    else:
-        order = seeded_order(train.ids, seed, "select")
-        head = PROBES[probe](*fit_and_select(read, labels, order, extractor.device), len(present), seed)
-    classes = len(train.classes or ())
-    # Together, the classes with no training sample get less probability than one sample would give them.
-    return head.widened(present, classes, absent_logit=-np.log(len(train) * classes))
 
 
 def with_posteriors(heads: Sequence[nn.Module], train: Source) -> list[LinearHead]:

@@ -17,9 +17,9 @@ from layerlens.networks.checkpoints import Checkpoint
 from layerlens.networks.devices import to_device
 from layerlens.progress import note, progress
 from layerlens.training.augmentation import LargeImages, SmallImages
+from layerlens.training.resuming import SaveClock
 from layerlens.training.stepper import Stepper
 
-# Inside an epoch, saves lie at least this far apart, and take at most this share of the time.
 SAVE_SECONDS, SAVE_SHARE = 5.0, 0.02
 
 
@@ -29,13 +29,8 @@ class Training:
     def __init__(
         self, checkpoint: Checkpoint, stepper: Stepper, learns: Source, held_out: Source, save: Callable[[], None]
     ) -> None:
-        self.checkpoint, self.stepper, self.learns, self.held_out, self.save = (
-            checkpoint,
-            stepper,
-            learns,
-            held_out,
-            save,
-        )
+        self.checkpoint, self.stepper, self.learns, self.held_out = checkpoint, stepper, learns, held_out
+        self.save, self.clock = save, SaveClock(SAVE_SECONDS, SAVE_SHARE)
         self.recipe, self.device, self.ranks = stepper.recipe, stepper.device, stepper.ranks
         self.preprocessing = Preprocessing.from_config(checkpoint.preprocessing)
         stepper.restore_optimizer(checkpoint.optimizer)
@@ -78,7 +73,7 @@ class Training:
                 share = (epoch + (step + 0.5) / steps) / self.recipe.epochs
                 totals = totals + torch.stack(self.stepper.step(inputs, labels[rows[step]], share))
                 advance(len(pixels))
-                if step + 1 < steps and ranks.agree(perf_counter() > self.next_save):
+                if step + 1 < steps and ranks.agree(self.clock.is_due):
                     so_far = self._finite(totals, epoch).tolist()
                     self._save({"steps": step + 1, "seconds": perf_counter() - started, "totals": so_far})
         return self._finite(totals, epoch), perf_counter() - started
@@ -90,11 +85,11 @@ class Training:
         return totals
 
     def _save(self, begun: dict[str, Any]) -> None:
-        started, checkpoint = perf_counter(), self.checkpoint
+        checkpoint = self.checkpoint
         checkpoint.begun, checkpoint.weights = begun, self.stepper.network.state_dict()
         checkpoint.optimizer = self.stepper.optimizer_tensors() if checkpoint.epochs_done < self.recipe.epochs else {}
-        self.save()
-        self.next_save = perf_counter() + max(SAVE_SECONDS, (perf_counter() - started) / SAVE_SHARE)
+        with self.clock.saving():
+            self.save()
 
     def _test_batches(self) -> Iterable[Tensor]:
         return self.test_pixels or read_batches(self.tests, self.preprocessing, self.recipe.batch_size)
@@ -105,9 +100,7 @@ class Training:
         totals = torch.zeros(exits, device=self.device)
         remaining = torch.from_numpy(self.tests.labels).to(self.device)[:, None]
         for pixels in self._test_batches():
-            predictions = self.stepper.logits(self.preprocessing.normalise(to_device(pixels, self.device))).argmax(
-                dim=1
-            )
-            totals += (predictions != remaining[: len(pixels)]).sum(dim=0)
+            logits = self.stepper.logits(self.preprocessing.normalise(to_device(pixels, self.device)))
+            totals += (logits.argmax(dim=1) != remaining[: len(pixels)]).sum(dim=0)
             remaining = remaining[len(pixels) :]
         return totals

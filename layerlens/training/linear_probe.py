@@ -4,10 +4,12 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from layerlens.networks.devices import matmul
 from layerlens.networks.heads import LinearHead
 from layerlens.training.features import Examples, mean_loss, usable_scale
+from layerlens.training.resuming import Snapshot
 
 # From strong to weak, each solution starting the next. The search ends when the held-out loss stops falling.
 PENALTIES = [10 ** (-step / 2) for step in range(-2, 17)]
@@ -21,7 +23,7 @@ MAX_STEPS = 1000
 INTERCEPT_PENALTY = 1e-6
 
 
-def fit_linear(fit: Examples, select: Examples, classes: int, seed: int) -> LinearHead:
+def fit_linear(fit: Examples, select: Examples, classes: int, seed: int, snapshot: Snapshot) -> LinearHead:
     """The penalty is chosen on `select`, and the final probe is fitted on both."""
     head = LinearHead(fit.width, classes).to(fit.labels.device)
     _standardise(head, [fit, select])
@@ -29,8 +31,13 @@ def fit_linear(fit: Examples, select: Examples, classes: int, seed: int) -> Line
     for features, _ in fit:
         covariance.add_(matmul(features.T, features), alpha=1 / len(fit))
 
+    # A resumed fit retraces its search through the solutions that it has.
+    solved = snapshot.state = tree_map_only(Tensor, lambda saved: saved.to(covariance.device), snapshot.state)
+
     def solve_at(index: int, start: Tensor) -> tuple[float, int, Tensor]:
-        weights = _solve([fit], covariance, PENALTIES[index], start, ROUGH)
+        if (name := f"penalty {index}") not in solved:
+            solved[name] = _solve([fit], covariance, PENALTIES[index], start, ROUGH, snapshot)
+        weights = solved[name]
         return mean_loss(select, lambda features: _logits(weights, features).T), index, weights
 
     best = solve_at(FIRST_PENALTY, covariance.new_zeros(classes, fit.width + 1))
@@ -42,7 +49,7 @@ def fit_linear(fit: Examples, select: Examples, classes: int, seed: int) -> Line
             best = trial
         if best[1] != FIRST_PENALTY:
             break
-    weights = _solve([fit, select], covariance, PENALTIES[best[1]], best[2], CONVERGED)
+    weights = _solve([fit, select], covariance, PENALTIES[best[1]], best[2], CONVERGED, snapshot)
     head.weight.copy_(weights[:, :-1])
     head.bias.copy_(weights[:, -1])
     return head
@@ -62,7 +69,9 @@ def _logits(weights: Tensor, features: Tensor) -> Tensor:
     return matmul(weights[:, :-1], features.T).add_(weights[:, -1:])
 
 
-def _solve(parts: Sequence[Examples], covariance: Tensor, penalty: float, start: Tensor, tolerance: float) -> Tensor:
+def _solve(
+    parts: Sequence[Examples], covariance: Tensor, penalty: float, start: Tensor, tolerance: float, snapshot: Snapshot
+) -> Tensor:
     count, classes = sum(map(len, parts)), len(start)
     ridge = torch.full_like(start[0], penalty)
     ridge[-1] = INTERCEPT_PENALTY
@@ -85,7 +94,7 @@ def _solve(parts: Sequence[Examples], covariance: Tensor, penalty: float, start:
     hessian.diagonal().add_(ridge + 1e-5 * typical)
     while (result := torch.linalg.cholesky_ex(hessian)).info:
         hessian.diagonal().mul_(1.001)
-    return _lbfgs(objective, lambda gradient: _whiten(result.L, gradient), start, tolerance)
+    return _lbfgs(objective, lambda gradient: _whiten(result.L, gradient), start, tolerance, snapshot)
 
 
 def _whiten(factor: Tensor, gradient: Tensor) -> Tensor:
@@ -98,12 +107,17 @@ def _lbfgs(
     precondition: Callable[[Tensor], Tensor],
     weights: Tensor,
     tolerance: float,
+    snapshot: Snapshot,
 ) -> Tensor:
     """L-BFGS with a preconditioner, which torch's own lacks."""
-    loss, gradient = objective(weights)
-    whitened, scale = precondition(gradient), 1.0
-    history: list[tuple[Tensor, Tensor, Tensor, float]] = []
-    for _ in range(MAX_STEPS):
+    history: list[tuple[Tensor, Tensor, Tensor, float]]
+    if "search" in snapshot.state:
+        done, weights, loss, gradient, whitened, scale, history = snapshot.state.pop("search")
+    else:
+        loss, gradient = objective(weights)
+        done, whitened, scale, history = 0, precondition(gradient), 1.0, []
+    for step in range(done, MAX_STEPS):
+        snapshot.keep(search=(step, weights, loss, gradient, whitened, scale, history))
         rest, direction, shares = gradient.clone(), whitened.clone(), []
         for moved, change, whitened_change, curvature in reversed(history):
             shares.append(_dot(moved, rest) / curvature)

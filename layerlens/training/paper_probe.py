@@ -5,6 +5,7 @@ from torch.nn.functional import cross_entropy, linear
 
 from layerlens.networks.heads import LinearHead
 from layerlens.training.features import Examples, mean_loss
+from layerlens.training.resuming import Snapshot
 
 BATCH = 256
 MAX_EPOCHS = 100
@@ -13,14 +14,18 @@ PATIENCE = 10
 PLATEAU = 3
 
 
-def fit_paper(fit: Examples, select: Examples, classes: int, seed: int) -> LinearHead:
+def fit_paper(fit: Examples, select: Examples, classes: int, seed: int, snapshot: Snapshot) -> LinearHead:
     head = LinearHead(fit.width, classes).to(fit.labels.device)
-    weights = [torch.zeros_like(tensor, requires_grad=True) for tensor in (head.weight, head.bias)]
+    weights = torch.nn.ParameterList(map(torch.zeros_like, (head.weight, head.bias)))
     optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.9, nesterov=True, weight_decay=1e-4)
     schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.1, patience=PLATEAU)
     random = torch.Generator().manual_seed(seed)
-    best_loss, best_epoch = torch.inf, 0
-    for epoch in range(MAX_EPOCHS):
+    parts = {"head": head, "weights": weights, "optimizer": optimizer, "schedule": schedule}
+    snapshot.restore(**parts)
+    done, best_loss, best_epoch, draws = snapshot.state.get("place", (0, torch.inf, 0, random.get_state()))
+    random.set_state(draws)
+    for epoch in range(done, MAX_EPOCHS):
+        snapshot.keep(**parts, place=(epoch, best_loss, best_epoch, random.get_state()))
         for features, labels in fit:
             for batch in torch.randperm(len(labels), generator=random).to(labels.device).split(BATCH):
                 optimizer.zero_grad()

@@ -6,12 +6,13 @@ from layerlens.networks.heads import LinearHead
 from layerlens.training.features import Examples
 from layerlens.training.linear_probe import fit_linear
 from layerlens.training.paper_probe import fit_paper
+from layerlens.training.resuming import Snapshot
 
 STRONG = "strong"
 
-# Each fits pooled features: the fitting examples, the selecting ones, the number of classes and a seed.
+# Each fits pooled features: the fitting examples, the selecting ones, the number of classes, a seed and a snapshot.
 # `strong` has convolutional heads on the early taps, and linear probes on the others.
-PROBES: dict[str, Callable[[Examples, Examples, int, int], LinearHead]] = {
+PROBES: dict[str, Callable[[Examples, Examples, int, int, Snapshot], LinearHead]] = {
     "linear": fit_linear,
     "paper": fit_paper,
     STRONG: fit_linear,

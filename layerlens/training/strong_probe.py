@@ -14,6 +14,7 @@ from layerlens.networks.pooling import Grid
 from layerlens.networks.tapped import TappedModel
 from layerlens.training.features import RESIDENT_BYTES, ReadFeatures, usable_scale
 from layerlens.training.recipes import Recipe
+from layerlens.training.resuming import Snapshot
 
 # Deeper than this share of the model, a linear probe reads about as much, and exiting saves little.
 DEEPEST = 0.6
@@ -40,7 +41,14 @@ def choose_grids(tapped: TappedModel) -> dict[int, Grid]:
 
 
 def fit_strong(
-    read: ReadFeatures, labels: np.ndarray, classes: int, grid: Grid, model_macs: float, device: torch.device, seed: int
+    read: ReadFeatures,
+    labels: np.ndarray,
+    classes: int,
+    grid: Grid,
+    model_macs: float,
+    device: torch.device,
+    seed: int,
+    snapshot: Snapshot,
 ) -> ConvHead:
     random = np.random.default_rng(seed)
     with torch.random.fork_rng(devices=[]):
@@ -60,8 +68,15 @@ def fit_strong(
     targets, optimizer = torch.from_numpy(labels).to(device), RECIPE.make_optimizer(head)
     per_epoch = -(-len(labels) // RECIPE.batch_size)
     epochs = max(RECIPE.epochs, min(-(-MIN_STEPS // per_epoch), 4 * RECIPE.epochs))
-    batches = (rows for _ in range(epochs) for rows in np.array_split(random.permutation(len(labels)), per_epoch))
-    for step, rows in enumerate(batches):
+    snapshot.restore(head=head, optimizer=optimizer)
+    done, order, random.bit_generator.state = snapshot.state.get("place", (0, None, random.bit_generator.state))
+    for step in range(done, epochs * per_epoch):
+        snapshot.keep(head=head, optimizer=optimizer, place=(step, order, random.bit_generator.state))
+        if step % per_epoch == 0:
+            order = torch.from_numpy(random.permutation(len(labels)))
+        if step % per_epoch == 0 or step == done:
+            batches = np.array_split(order.numpy(), per_epoch)
+        rows = batches[step % per_epoch]
         for group in optimizer.param_groups:
             group["lr"] = RECIPE.rate_at((step + 0.5) / (epochs * per_epoch))
         with torch.enable_grad():
