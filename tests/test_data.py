@@ -77,7 +77,7 @@ def test_hub_addresses_go_through_the_hub_client(tmp_path, monkeypatch):
     write_hf(tmp_path / "plain" / "train.parquet", [0, 1], column="species")
     monkeypatch.setattr("huggingface_hub.snapshot_download", download)
     assert open_data("hf://datasets/owner/name@v1/plain")[0].labels.tolist() == [0, 1]
-    with pytest.raises(LayerlensError, match="Could not download hf://datasets/owner/other"):
+    with pytest.raises(LayerlensError, match="Could not get hf://datasets/owner/other"):
         open_data("hf://datasets/owner/other")
 
 

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 import timm
 import torch
-from samples import synthetic_logits
+from samples import synthetic_logits, write_images
 from test_extract import convnet
 
 import layerlens as ll
@@ -95,6 +95,28 @@ def test_a_damaged_checkpoint_is_named(images, tmp_path):
     path.write_bytes(flipped(content := path.read_bytes(), 4 * len(content)))
     with pytest.raises(ll.LayerlensError, match="net is damaged"):
         read_checkpoint(path)
+
+
+@pytest.mark.parametrize("job", ["npz", "csv", "extract", "train"])
+def test_a_write_that_the_system_refuses_names_its_cause_and_can_be_done_again(tmp_path, job):
+    resource, (logits, labels), out = pytest.importorskip("resource"), synthetic_logits(), tmp_path / "out"
+    np.savez_compressed(tmp_path / "a.npz", logits=logits, labels=labels)
+    pd.DataFrame(logits[0]).add_prefix("logit_").assign(label=labels).to_csv(tmp_path / "a.csv")
+    write_images(tmp_path / "images", ["cat", "dog"], 6, np.random.default_rng(0))
+    model, features = torch.nn.Sequential(torch.nn.Linear(4, 64)), [(torch.randn(600, 4), torch.from_numpy(labels))]
+    run = {
+        "extract": lambda: extract(model, features, out, taps="0"),
+        "train": lambda: train("vit-small", tmp_path / "images", out, epochs=1),
+    }.get(job, lambda: read_trace(tmp_path / f"a.{job}").save(out))
+    before = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (8000, before[1]))
+    try:
+        with pytest.raises(ll.LayerlensError, match=r"Cannot write .*File too large"):
+            run()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, before)
+    assert len(run())
+    assert not list(tmp_path.rglob("*.tmp"))
 
 
 def test_a_second_trainer_is_refused(images, tmp_path):
@@ -209,14 +231,17 @@ def test_unreadable_images_are_skipped_on_request_and_recorded(images, tmp_path)
     pd.testing.assert_series_equal(frame["sample_id"], pd.Series(trace.ids), check_names=False, check_dtype=False)
 
 
-def test_an_unreachable_hub_is_named(images, tmp_path, monkeypatch):
-    def unreachable(*_, **__):
-        raise ConnectionError
+@pytest.mark.parametrize(
+    ("error", "cause"), [(ConnectionError(), "ConnectionError"), (OSError(28, "No space left on device"), "No space")]
+)
+def test_a_failed_download_names_its_cause(images, tmp_path, monkeypatch, error, cause):
+    def fail(*_, **__):
+        raise error
 
-    monkeypatch.setattr(timm, "create_model", unreachable)
-    monkeypatch.setattr("huggingface_hub.snapshot_download", unreachable)
-    with pytest.raises(ll.LayerlensError, match=r"resnet18 from the Hugging Face hub.*--weights"):
+    monkeypatch.setattr(timm, "create_model", fail)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", fail)
+    with pytest.raises(ll.LayerlensError, match=f"resnet18 from the Hugging Face hub.*{cause}.*--weights"):
         extract("resnet18", images, tmp_path / "run")
-    with pytest.raises(ll.LayerlensError, match="from the Hugging Face hub"):
+    with pytest.raises(ll.LayerlensError, match=f"from the Hugging Face hub.*{cause}"):
         extract(torch.nn.Identity(), "hf://datasets/owner/name", tmp_path / "run")
     assert not (tmp_path / "run").exists()

@@ -5,6 +5,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from layerlens.data.folders import IMAGE_SUFFIXES, files_below, open_folder, open_image, subfolders
+from layerlens.data.hub import download_data
 from layerlens.data.parquet import open_parquet
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
@@ -51,29 +52,11 @@ def _held_out(parts: dict[str, Opener], columns: list[str] | None) -> Source:
 
 def _local(data: str | Path) -> Path:
     if str(data).startswith("hf:/"):
-        return _download(str(data))
+        return _local(download_data(str(data)))
     path = Path(data).expanduser()
     if not path.exists():
         raise LayerlensError(f"There is no data at {path}. Give a folder, a Parquet file or hf://datasets/owner/name.")
     return path
-
-
-def _download(address: str) -> Path:
-    from huggingface_hub import snapshot_download
-
-    match = re.fullmatch(r"hf://?datasets/([^/@]+/[^/@]+)(?:@([^/]+))?(?:/(.*?))?/?", address)
-    if not match:
-        raise LayerlensError(f"Expected hf://datasets/owner/name[@revision][/folder], but got {address}.")
-    repository, revision, inside = match.groups()
-    patterns = [inside, f"{inside}/*"] if inside else None
-    try:
-        folder = snapshot_download(repository, repo_type="dataset", revision=revision, allow_patterns=patterns)
-    except Exception as error:
-        raise LayerlensError(
-            f"Could not download {address} from the Hugging Face hub ({type(error).__name__}). "
-            "Check the name, your connection and your login, or give a local folder."
-        ) from error
-    return _local(Path(folder, inside or ""))
 
 
 def _parts(path: Path, label: str | None, target: str | None) -> dict[str, Opener]:

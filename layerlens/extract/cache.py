@@ -1,5 +1,6 @@
 """RUN/features: pooled features by sample fingerprint, so that no sample passes through the backbone twice."""
 
+import io
 import zlib
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -128,5 +129,7 @@ class ShardWriter:
                 "Check that sample and the weights; in float16, try --precision bfloat16."
             )
         records = np.rec.fromarrays([fingerprints, *np.split(rows, ends[:-1], axis=1)], dtype=self.cache.record)
-        with replacing(self.cache.folder / _name_of(records)) as temporary, temporary.open("wb") as file:
-            np.save(file, records)
+        # Saving straight to a file, NumPy does not say why a write failed.
+        np.save(content := io.BytesIO(), records)
+        with replacing(self.cache.folder / _name_of(records)) as temporary:
+            temporary.write_bytes(content.getbuffer())

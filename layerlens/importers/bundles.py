@@ -1,6 +1,5 @@
 """Files of named arrays: .npz, .npy, .pt and .safetensors. They need not fit in memory."""
 
-import shutil
 import tempfile
 import zipfile
 import zlib
@@ -14,6 +13,7 @@ from layerlens.analysis.inputs import as_array
 from layerlens.errors import LayerlensError
 from layerlens.importers.roles import ask_for, assign_roles, numbered_order
 from layerlens.store.files import reading
+from layerlens.store.mapped import spill
 
 NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npz", ".npy"), (".pt", ".pth", ".safetensors")
 ZIP_HEADER_BYTES = 30
@@ -45,7 +45,8 @@ def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, stream: IO[bytes]
     name = f"`{member.filename.removesuffix('.npy')}`"
     with archive.open(member) as packed, tempfile.TemporaryFile() as unpacked:
         if member.compress_type != zipfile.ZIP_STORED:
-            shutil.copyfileobj(packed, unpacked, 1 << 22)
+            while content := packed.read(1 << 22):
+                spill(content, unpacked)
             unpacked.seek(0)
             return _mapped(unpacked, file, name)
         while packed.read(1 << 22):

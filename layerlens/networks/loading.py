@@ -13,6 +13,7 @@ from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
 from timm.models import is_model, split_model_name_tag
 from torch import nn
 
+from layerlens.data.hub import downloading
 from layerlens.data.images import Preprocessing
 from layerlens.errors import LayerlensError
 from layerlens.networks.checkpoints import Checkpoint, read_checkpoint
@@ -113,13 +114,8 @@ def _from_timm(name: str, weights: Path | None, pretrained: bool) -> nn.Module:
             )
     if weights:
         return _with_local_weights(name, weights)
-    try:
+    with downloading(f"the weights of {name}", "You can give a local file with --weights."):
         return timm.create_model(name, pretrained=pretrained)
-    except Exception as error:  # The hub's client and timm raise many unrelated types.
-        raise LayerlensError(
-            f"Could not get the weights of {name} from the Hugging Face hub ({type(error).__name__}). "
-            "Check your connection, or give a local file with --weights."
-        ) from error
 
 
 def _with_local_weights(name: str, file: Path) -> nn.Module:

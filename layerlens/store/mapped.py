@@ -3,7 +3,8 @@
 import mmap
 import tempfile
 from collections.abc import Iterable
-from typing import Any
+from contextlib import suppress
+from typing import IO, Any
 
 import numpy as np
 
@@ -14,18 +15,24 @@ CHUNK_VALUES = 1 << 22
 WINDOW_BYTES = 128 << 20
 
 
+def spill(content: bytes | memoryview, temporary: IO[bytes]) -> None:
+    try:
+        temporary.write(content)
+        temporary.flush()
+    except OSError as error:
+        with suppress(OSError):
+            temporary.close()  # It would fail again on the way out, and hide this error.
+        raise LayerlensError(
+            f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
+        ) from error
+
+
 def spilled(chunks: Iterable[np.ndarray]) -> np.ndarray:
     """The chunks joined along their first axis, as float32 in a temporary file that lasts as long as the array."""
     count = 0
     with tempfile.TemporaryFile() as file:
         for chunk in chunks:
-            try:
-                file.write(np.ascontiguousarray(chunk, np.float32).data)
-                file.flush()
-            except OSError as error:
-                raise LayerlensError(
-                    f"Cannot write to {tempfile.gettempdir()}: {error.strerror}. Set TMPDIR to a folder with room."
-                ) from error
+            spill(np.ascontiguousarray(chunk, np.float32).data, file)
             count += len(chunk)
         return np.memmap(file, np.float32, "r", shape=(count, *chunk.shape[1:]))
 

@@ -18,6 +18,7 @@ from layerlens.analysis.parallel import thread_map
 from layerlens.data.batches import read_batches
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.source import Record, Source
+from layerlens.store.mapped import spill
 
 
 class SmallImages:
@@ -46,12 +47,12 @@ class LargeImages:
         # Parquet cannot be read in random order, so its images are copied to a temporary file.
         self.spill = tempfile.TemporaryFile()  # noqa: SIM115
         self.places = [self._place(record) for record in source.records()]
-        self.spill.flush()
 
     def _place(self, record: Record) -> Path | tuple[int, int]:
         if isinstance(record, Path):
             return record
-        return self.spill.write(bytes(record)), self.spill.tell() - len(record)
+        spill(bytes(record), self.spill)
+        return len(record), self.spill.tell() - len(record)
 
     def batches(self, rows: Sequence[np.ndarray], random: np.random.Generator, skip: int = 0) -> Iterator[Tensor]:
         def stack(job: tuple[np.ndarray, np.ndarray]) -> Tensor:
