@@ -240,7 +240,7 @@ def damaged_npz():
         (lambda: pd.DataFrame({"logits": [[1.0, 2], [1, 2, 3]]}).to_parquet("a.parquet"), "all of one length"),
         (lambda: long_frame().drop(index=13).to_parquet("a.parquet"), "0 rows for sample 1 at layer 2"),
         (lambda: long_frame().drop(columns="sample_id").to_parquet("a.parquet"), "needs sample ids"),
-        (lambda: long_frame().assign(label=np.arange(220) % 3).to_parquet("a.parquet"), "disagree about the labels"),
+        (lambda: long_frame().assign(label=np.arange(220) % 3).to_parquet("a.parquet"), "sample 0 disagree.*labels"),
         (
             lambda: long_frame().assign(layer=list("abcdefghijk") * 20).sample(frac=1).to_parquet("a.parquet"),
             "--layers",
@@ -258,3 +258,11 @@ def test_what_is_ambiguous_or_broken_is_refused_with_its_cause(write, message):
     write()
     with pytest.raises(ll.LayerlensError, match=message):
         read_trace(list(Path().iterdir())).save("run")
+
+
+def test_one_samples_label_may_be_typed_in_either_case(tmp_path):
+    frame = long_frame().assign(label=lambda rows: NAMES[rows["label"]])
+    frame.loc[::3, "label"] = frame["label"].str.upper()
+    frame.to_csv(tmp_path / "a.csv")
+    (tmp_path / "names.txt").write_text("\n".join(NAMES))
+    np.testing.assert_array_equal(read_trace(tmp_path / "a.csv", classes=tmp_path / "names.txt").labels, Y)

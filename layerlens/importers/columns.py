@@ -5,6 +5,7 @@ from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from layerlens.errors import LayerlensError
 
@@ -31,9 +32,11 @@ def lists(column: pd.Series, file: Path, length: int | None = None) -> np.ndarra
 def numbers(columns: pd.DataFrame, file: Path) -> np.ndarray:
     """Of the columns' shape. Text may have a decimal comma or a percent sign."""
     cells = columns.to_numpy()
-    with suppress(ValueError, TypeError):
-        if not np.isnan(values := cells.astype(float)).any():
-            return values
+    with suppress(ValueError, TypeError, pa.ArrowException):
+        # Arrow reads numbers from text several times faster than Python does.
+        parsed = pa.array(cells.ravel()).cast(pa.float64()) if cells.dtype == object else cells
+        if not np.isnan(values := np.asarray(parsed, float)).any():
+            return values.reshape(cells.shape)
     text = pd.Series(cells.ravel()).astype(str).str.replace("\N{MINUS SIGN}", "-")
     text = text if text.str.contains(".", regex=False).any() else text.str.replace(",", ".")
     values = pd.to_numeric(text.str.rstrip("% \N{NO-BREAK SPACE}"), errors="coerce").to_numpy(float)
@@ -52,6 +55,6 @@ def as_classes(column: pd.Series) -> np.ndarray:
         text = column.astype(object).fillna("").astype(str)
         if not text.str.fullmatch(r"(-?[0-9]{1,15}(\.[0-9]*)?([eE]\+[0-9]{2})?)?").all():
             return text.to_numpy(str)
-        column = pd.to_numeric(text.where(text != ""))
+        column = pd.Series(np.asarray(pa.array(text.where(text != "")).cast(pa.float64())))
     values = column.to_numpy(float, na_value=np.nan) if column.hasnans else column.to_numpy()
     return values.astype(np.int64) if values.dtype.kind == "f" and not (values % 1 != 0).any() else values

@@ -36,17 +36,29 @@ def read_delimited_chunks(file: Path, chosen: Iterable[str]) -> Iterator[pd.Data
         rows = _rows(chain(top[skipped:], text), separator, skipped, file)
         _, header = next(rows, (0, []))
         width = max((at + 1 for at, name in enumerate(header) if name), default=0)
-        below, is_empty = (row for row in rows if row[1] != header), True
-        while chunk := dict(islice(below, 1 + CHUNK_CHARACTERS // max(1, *map(len, top)))):
-            for line, cells in chunk.items():
-                if len(cells) < width or any(cells[width:]):
-                    raise LayerlensError(f"Line {line} of {file} has {len(cells)} values, but its header has {width}.")
-            table = np.array([cells[:width] for cells in chunk.values()], object)
-            frame, is_empty = pd.DataFrame(table, pd.Index(list(chunk), name="line"), header[:width], object), False
+        below = (row for row in rows if row[1] != header)
+        if (first := next(below, None)) is None:
+            raise LayerlensError(f"{file} has no rows below its header.")
+        count = CHUNK_CHARACTERS // max(1, *map(len, top))
+        while first:
+            frame = _frame(chain([first], islice(below, count)), header[:width], file)
             # The nameless column is the index that pandas wrote.
             yield frame.loc[:, frame.columns != ""]
-        if is_empty:
-            raise LayerlensError(f"{file} has no rows below its header.")
+            first = next(below, None)
+
+
+def _frame(rows: Iterable[tuple[int, list[str]]], names: list[str], file: Path) -> pd.DataFrame:
+    # One flat list, because a list per row would keep the garbage collector busy.
+    lines, flat, width = [], [], len(names)
+    for line, cells in rows:
+        if len(cells) != width:
+            if len(cells) < width or any(cells[width:]):
+                raise LayerlensError(f"Line {line} of {file} has {len(cells)} values, but its header has {width}.")
+            del cells[width:]
+        lines.append(line)
+        flat += cells
+    table = np.fromiter(flat, object, len(flat)).reshape(-1, width)
+    return pd.DataFrame(table, pd.Index(np.array(lines), name="line"), names, object, copy=False)
 
 
 def _rows(lines: Iterable[str], separator: str, skipped: int, file: Path) -> Iterator[tuple[int, list[str]]]:

@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from layerlens.analysis.inputs import folded
 from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError, some
 from layerlens.importers.columns import as_classes, holds_lists, lists, numbers
@@ -57,9 +58,11 @@ def frame_arguments(
             raise LayerlensError(f"{file} has a row per layer, so choose one of {some(names)} with --key logits=NAME.")
         place, arguments["layers"] = _align(as_classes(columns["layers"]), per_sample, layers, file)
         values = {role: _gathered(array[0], place) for role, array in values.items()}
-        per_sample = {role: _same_along(array[place], role, file) for role, array in per_sample.items()}
+        ids = per_sample["ids"][place[0]]
+        per_sample = {role: _same_along(array[place], role, ids, file) for role, array in per_sample.items()}
         if "cost" in columns:
-            arguments["cost"] = _same_along(numbers(columns["cost"].to_frame(), file)[place, 0].T, "cost", file)
+            cost = numbers(columns["cost"].to_frame(), file)[place, 0]
+            arguments["cost"] = _same_along(cost.T, "cost", arguments["layers"], file)
     if "labels" in per_sample and _are_own_numbers(arguments.get("classes", [])):
         per_sample["labels"] = np.char.replace(per_sample["labels"].astype(str), ".0", "")
     unused = [name for name in others if name not in names]
@@ -135,9 +138,12 @@ def _align(
     return place, names
 
 
-def _same_along(values: np.ndarray, role: str, file: Path) -> np.ndarray:
-    if not np.array_equal(values, np.broadcast_to(values[0], values.shape), equal_nan=values.dtype.kind == "f"):
-        raise LayerlensError(
-            f"In {file}, rows of one {'layer' if role == 'cost' else 'sample'} disagree about the {role}."
-        )
+def _same_along(values: np.ndarray, role: str, owners: Any, file: Path) -> np.ndarray:
+    """The one value of each column, which belongs to one of `owners`: samples, or layers for the cost."""
+    for row, at in np.argwhere((values != values[0]) & ~(pd.isna(values) & pd.isna(values[0]))):
+        if folded(first := str(values[0, at])) != folded(other := str(values[row, at])):
+            raise LayerlensError(
+                f"In {file}, the rows of {'layer' if role == 'cost' else 'sample'} {owners[at]} disagree about the "
+                f"{role}: {first!r} and {other!r}."
+            )
     return values[0]
