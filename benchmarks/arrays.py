@@ -80,7 +80,7 @@ def probes(run):
         def ours(x=x):
             examples = fit_and_select(lambda picked: torch.from_numpy(x[picked]), train.labels, order, device)
             with tempfile.TemporaryDirectory() as folder:
-                return fit_linear(*examples, len(trace.classes), 0, Snapshot(Path(folder, "snapshot")))
+                return fit_linear(*examples, len(trace.classes), 0, Snapshot(Path(folder)))
 
         head, seconds = best_of(ours, 0)
         peer, peer_seconds = best_of(lambda x=x: LogisticRegression(max_iter=1000).fit(x, train.labels), 0)

@@ -189,12 +189,17 @@ def test_a_head_goes_on_from_its_last_step(tmp_path, monkeypatch, probe):
         assert not list(run.rglob("snapshot*"))
 
 
-def test_a_damaged_snapshot_is_passed_over(tmp_path, monkeypatch):
+def test_a_snapshot_writes_each_tensor_once_and_is_passed_over_if_damaged(tmp_path, monkeypatch):
     monkeypatch.setattr(resuming, "SNAPSHOT_SECONDS", 0)
-    resuming.Snapshot(file := tmp_path / "snapshot").keep(place=(7, torch.zeros(1000)))
-    assert resuming.Snapshot(file).state["place"][0] == 7
-    file.write_bytes(flipped(content := file.read_bytes(), 4 * len(content)))
-    assert resuming.Snapshot(file).state == {}
+    monkeypatch.setattr(resuming, "SNAPSHOT_SHARE", np.inf)
+    snapshot, lasting = resuming.Snapshot(tmp_path), torch.ones(10_000)
+    for step in range(3):
+        snapshot.keep(place=(step, lasting, torch.full((3,), step)))
+    first, last = sorted(tmp_path.iterdir())
+    assert last.stat().st_size < lasting.nbytes < first.stat().st_size
+    torch.testing.assert_close(resuming.Snapshot(tmp_path).state, {"place": (2, lasting, torch.full((3,), 2))})
+    first.write_bytes(flipped(content := first.read_bytes(), 4 * len(content)))
+    assert resuming.Snapshot(tmp_path).state == {}
 
 
 def test_an_earlier_trace_is_not_taken_for_the_result_of_an_interrupted_job(run, extracted, images, monkeypatch):

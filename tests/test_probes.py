@@ -27,7 +27,7 @@ def fitted(problem, tmp_path_factory):
     def fit(name):
         features, labels = problem
         examples = fit_and_select(lambda rows: features[rows], labels, np.arange(1000), torch.device("cpu"))
-        return PROBES[name](*examples, 4, 0, Snapshot(tmp_path_factory.mktemp("fit") / "snapshot"))
+        return PROBES[name](*examples, 4, 0, Snapshot(tmp_path_factory.mktemp("fit")))
 
     return fit
 

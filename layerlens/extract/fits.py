@@ -51,9 +51,9 @@ class Fits:
 
     def _new_heads(self) -> list[nn.Module]:
         def fit(tap: int, file: Path) -> None:
-            snapshot = Snapshot(file.with_stem(f"snapshot-{tap}"))
+            snapshot = Snapshot(file.with_name(f"snapshot-{tap}"))
             save_heads([fit_head(self.probe, self.train, self.store, tap, self.seed, snapshot)], file, self.fitted_on)
-            snapshot.file.unlink(missing_ok=True)
+            snapshot.discard()
 
         if self.probe == OWN_EXITS:
             heads = self.store.extractor.tapped.own_heads()
