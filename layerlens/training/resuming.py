@@ -15,7 +15,7 @@ from layerlens.store.files import Damaged
 from layerlens.store.tensors import read_own_tensors
 
 KEY = "layerlens-snapshot"
-SNAPSHOT_SECONDS, SNAPSHOT_SHARE = 2.5, 0.2
+SNAPSHOT_SECONDS, SNAPSHOT_SHARE = 2.5, 0.4
 
 # The number of a file, and a tensor's name in it.
 Place = tuple[int, str]
