@@ -266,3 +266,10 @@ def test_one_samples_label_may_be_typed_in_either_case(tmp_path):
     frame.to_csv(tmp_path / "a.csv")
     (tmp_path / "names.txt").write_text("\n".join(NAMES))
     np.testing.assert_array_equal(read_trace(tmp_path / "a.csv", classes=tmp_path / "names.txt").labels, Y)
+
+
+def test_parquet_needs_neither_narrow_columns_nor_wide_ones(tmp_path):
+    pd.DataFrame({"logits": list(Z[0])}).to_parquet(tmp_path / "wide.parquet")
+    np.testing.assert_array_equal(read_trace(tmp_path / "wide.parquet").logits()[0], Z[0])
+    pd.DataFrame({"label": Y, "prediction": Y, "confidence": "0.5"}).to_parquet(tmp_path / "narrow.parquet")
+    np.testing.assert_array_equal(read_trace(tmp_path / "narrow.parquet").labels, Y)

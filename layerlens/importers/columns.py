@@ -52,7 +52,7 @@ def numbers(columns: pd.DataFrame, file: Path) -> np.ndarray:
 def as_classes(column: pd.Series) -> np.ndarray:
     """Whole numbers if they all are, with NaN for a blank; otherwise text."""
     if not pd.api.types.is_numeric_dtype(column):
-        text = column.astype(object).fillna("").astype(str)
+        text = column.astype(object).astype(str).where(column.notna(), "")
         if not text.str.fullmatch(r"(-?[0-9]{1,15}(\.[0-9]*)?([eE]\+[0-9]{2})?)?").all():
             return text.to_numpy(str)
         column = pd.Series(np.asarray(pa.array(text.where(text != "")).cast(pa.float64())))

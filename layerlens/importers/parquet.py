@@ -22,8 +22,10 @@ def read_parquet_chunks(file: Path) -> Iterator[pd.DataFrame]:
         narrow = narrow.reset_index(drop=narrow.index.names == [None]).rename(columns=str)
         start = 0
         for batch in (batch for part in data.files for batch in _batches(part, bulky)):
-            rows = narrow.iloc[start : start + len(batch)]
-            yield pd.concat([rows, batch.to_pandas(ignore_metadata=True).set_axis(rows.index)], axis=1)
+            # A frame with no columns may also come with no rows, so each is given its row numbers.
+            rows = pd.RangeIndex(start, start + len(batch))
+            wide = batch.to_pandas(ignore_metadata=True).reindex(pd.RangeIndex(len(batch))).set_axis(rows)
+            yield pd.concat([narrow.reindex(rows), wide], axis=1)
             start += len(batch)
 
 
