@@ -13,9 +13,9 @@ from sklearn.linear_model import LogisticRegression
 import layerlens as ll
 from layerlens.analysis.parallel import map_tiles
 from layerlens.data.locate import open_data
-from layerlens.networks.devices import choose_device
-from layerlens.training.features import fit_and_select
-from layerlens.training.linear_probe import fit_linear
+from layerlens.devices import choose_device
+from layerlens.heads.features import fit_and_select
+from layerlens.heads.linear_probe import fit_linear
 from layerlens.training.resuming import Snapshot
 
 

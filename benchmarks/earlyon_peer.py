@@ -21,7 +21,7 @@ import layerlens as ll
 from layerlens.data.batches import read_batches
 from layerlens.data.images import Preprocessing
 from layerlens.data.locate import open_data
-from layerlens.networks.head_files import heads_file, load_heads
+from layerlens.heads.files import heads_file, load_heads
 
 EXITS = {"layer2": "layer2.1", "layer3": "layer3.1"}
 EPOCHS = 20

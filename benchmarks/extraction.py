@@ -16,13 +16,13 @@ import torch
 
 from layerlens.data.images import decode
 from layerlens.data.locate import open_data
+from layerlens.devices import choose_batch_size, choose_device
 from layerlens.extract.extractor import Extractor
 from layerlens.extract.feeds import FileFeed
 from layerlens.extract.store import FeatureStore
-from layerlens.networks.devices import choose_batch_size, choose_device
-from layerlens.networks.loading import load_model
-from layerlens.networks.ranks import Ranks
-from layerlens.networks.tapped import TappedModel
+from layerlens.models.loading import load_model
+from layerlens.models.tapped import TappedModel
+from layerlens.ranks import Ranks
 
 
 def sample(data, count):

@@ -16,9 +16,9 @@ import inputs
 import numpy as np
 
 import layerlens as ll
-from layerlens.networks.checkpoints import read_checkpoint
-from layerlens.networks.loading import load_model
-from layerlens.store.files import digest
+from layerlens.files.access import digest
+from layerlens.models.loading import load_model
+from layerlens.training.checkpoints import read_checkpoint
 
 
 def started(line, folder):

@@ -11,9 +11,9 @@ from time import perf_counter
 import torch
 from torch.nn.functional import cross_entropy
 
-from layerlens.networks.architectures import build_network
-from layerlens.networks.devices import choose_device
-from layerlens.networks.ranks import Ranks
+from layerlens.devices import choose_device
+from layerlens.ranks import Ranks
+from layerlens.training.architectures import build_network
 from layerlens.training.recipes import choose_recipe
 from layerlens.training.stepper import Stepper
 

@@ -12,8 +12,8 @@ from layerlens.analysis.conformal import CalibrationPasses, SetRule
 from layerlens.analysis.intervals import Intervals
 from layerlens.analysis.seeding import sample_keys
 from layerlens.errors import LayerlensError, require_choice
-from layerlens.store.logits import Block
 from layerlens.trace import BaseTrace, RegressionTrace, Trace
+from layerlens.trace.folder.logits import Block
 
 SET_METHODS: dict[str, Callable[[CalibrationPasses, float], SetRule]] = {
     "avcs": avcs.fit_avcs,

@@ -15,10 +15,10 @@ from test_extract import convnet
 import layerlens as ll
 from layerlens.extract import extract, fits
 from layerlens.importers import read_trace
-from layerlens.networks.checkpoints import read_checkpoint
-from layerlens.store.runs import exclusive
 from layerlens.trace import persistence
+from layerlens.trace.folder.runs import exclusive
 from layerlens.training import resuming, train
+from layerlens.training.checkpoints import read_checkpoint
 
 
 def flipped(content, bit):
@@ -141,8 +141,8 @@ def interrupting(monkeypatch, module, name, at):
 @pytest.mark.parametrize("changes", [False, True])
 def test_an_import_goes_on_from_its_last_part_unless_the_file_has_changed(tmp_path, monkeypatch, changes):
     monkeypatch.setenv("LAYERLENS_THREADS", "1")
-    monkeypatch.setattr("layerlens.store.logits.BLOCK_SAMPLES", 100)
-    monkeypatch.setattr("layerlens.store.logits.BLOCKS_PER_PART", 1)
+    monkeypatch.setattr("layerlens.trace.folder.logits.BLOCK_SAMPLES", 100)
+    monkeypatch.setattr("layerlens.trace.folder.logits.BLOCKS_PER_PART", 1)
     (logits, labels), file = synthetic_logits(), tmp_path / "a.npz"
     np.savez(file, logits=logits, labels=labels)
     writes = interrupting(monkeypatch, persistence, "write_logits", at=5)
@@ -170,7 +170,7 @@ def test_an_extraction_keeps_the_heads_that_it_has_fitted(extracted, images, tmp
 def test_a_head_goes_on_from_its_last_step(tmp_path, monkeypatch, probe):
     monkeypatch.setattr(resuming, "SNAPSHOT_SECONDS", 0)
     monkeypatch.setattr(resuming, "SNAPSHOT_SHARE", np.inf)
-    monkeypatch.setattr("layerlens.training.strong_probe.MIN_STEPS", 1)
+    monkeypatch.setattr("layerlens.heads.strong_probe.MIN_STEPS", 1)
     inputs = torch.randn(400, 3, 16, 16, generator=torch.Generator().manual_seed(0))
     data = [(inputs, inputs.mean(dim=(2, 3)).argmax(dim=1))]
 

@@ -12,8 +12,8 @@ from PIL import Image
 from torch import nn
 
 import layerlens as ll
-from layerlens.networks.head_files import load_heads
-from layerlens.networks.loading import load_model
+from layerlens.heads.files import load_heads
+from layerlens.models.loading import load_model
 
 VERSIONS = sorted((Path(__file__).parent / "fixtures").glob("v*"))
 

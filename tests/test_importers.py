@@ -128,10 +128,10 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_trace(form, in_chunks, monkeypatch):
     if in_chunks:
-        for module in ("store.tensors", "importers.frames", "importers.parquet"):
+        for module in ("files.tensors", "importers.frames", "importers.parquet"):
             monkeypatch.setattr(f"layerlens.{module}.CHUNK_VALUES", 50)
         monkeypatch.setattr("layerlens.importers.delimited.CHUNK_CHARACTERS", 500)
-        monkeypatch.setattr("layerlens.store.mapped.WINDOW_BYTES", 100)
+        monkeypatch.setattr("layerlens.files.mapped.WINDOW_BYTES", 100)
     files, options = FORMS[form]() or ([form], {})
     trace = read_trace(files, **options).save("run")
     order = np.argsort(trace.ids)

@@ -10,9 +10,9 @@ from torch import nn
 from layerlens import LayerlensError
 from layerlens.extract import list_layers
 from layerlens.extract.extractor import Extractor
-from layerlens.networks.architectures import build_network
-from layerlens.networks.loading import load_model
-from layerlens.networks.tapped import TappedModel
+from layerlens.models.loading import load_model
+from layerlens.models.tapped import TappedModel
+from layerlens.training.architectures import build_network
 
 TINY = {
     "resnet18": ({}, lambda x: x.mean((2, 3))),

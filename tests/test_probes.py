@@ -5,10 +5,10 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
 from layerlens.analysis import transforms
-from layerlens.networks.heads import LinearHead
-from layerlens.training.features import fit_and_select
-from layerlens.training.laplace import fit_laplace
-from layerlens.training.probes import PROBES
+from layerlens.heads.features import fit_and_select
+from layerlens.heads.laplace import fit_laplace
+from layerlens.heads.modules import LinearHead
+from layerlens.heads.probes import PROBES
 from layerlens.training.resuming import Snapshot
 
 
@@ -34,8 +34,8 @@ def fitted(problem, tmp_path_factory):
 
 def test_linear_solves_ridge_logistic_regression(problem, fitted, monkeypatch):
     features, labels = problem
-    monkeypatch.setattr("layerlens.training.linear_probe.PENALTIES", [1e-3])
-    monkeypatch.setattr("layerlens.training.linear_probe.FIRST_PENALTY", 0)
+    monkeypatch.setattr("layerlens.heads.linear_probe.PENALTIES", [1e-3])
+    monkeypatch.setattr("layerlens.heads.linear_probe.FIRST_PENALTY", 0)
     head = fitted("linear")
     standardised = head.features(features).double().numpy()
     peer = LogisticRegression(C=1 / (1e-3 * 1000), tol=1e-10, max_iter=10_000).fit(standardised[:1000], labels[:1000])
@@ -53,9 +53,9 @@ def test_linear_beats_the_papers_recipe_on_badly_scaled_features(problem, fitted
 
 
 def test_features_that_do_not_fit_in_memory_give_the_same_probe(fitted, monkeypatch):
-    monkeypatch.setattr("layerlens.training.features.BLOCK_BYTES", 10_000)
+    monkeypatch.setattr("layerlens.heads.features.BLOCK_BYTES", 10_000)
     resident = fitted("linear")
-    monkeypatch.setattr("layerlens.training.features.RESIDENT_BYTES", 15_000)
+    monkeypatch.setattr("layerlens.heads.features.RESIDENT_BYTES", 15_000)
     torch.testing.assert_close(fitted("linear").state_dict(), resident.state_dict())
 
 

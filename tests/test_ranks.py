@@ -12,7 +12,7 @@ import torch
 import layerlens as ll
 from layerlens.extract import extract
 from layerlens.extract.extractor import Extractor
-from layerlens.networks.checkpoints import read_checkpoint
+from layerlens.training.checkpoints import read_checkpoint
 
 # The second rank kills itself at its fifth batch of 4, if a file named `die` exists.
 MODEL = """

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset
 import layerlens as ll
 from layerlens.analysis.intervals import Intervals, likelihood_ratio_set
 from layerlens.extract import extract
-from layerlens.training.bayesian import fit_bayesian
+from layerlens.heads.bayesian import fit_bayesian
 
 
 @given(st.integers(0, 2**16), st.sampled_from([0, 1e6]))

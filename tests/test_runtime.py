@@ -14,8 +14,8 @@ from torch import nn
 import layerlens as ll
 from layerlens.analysis.policies import POLICIES
 from layerlens.extract import extract
-from layerlens.networks.architectures import build_network
 from layerlens.planning.policy import Gate
+from layerlens.training.architectures import build_network
 
 OPTIONS = {"stability": {}, "static": {"setting": 1}, "budgeted": {"setting": 1}}
 

@@ -10,10 +10,10 @@ from hypothesis import strategies as st
 from samples import synthetic_logits
 
 import layerlens as ll
-from layerlens.store.runs import writing_run
 from layerlens.tables.registry import TABLES
 from layerlens.trace import persistence
 from layerlens.trace.construction import logit_fields
+from layerlens.trace.folder.runs import writing_run
 
 
 @given(st.integers(1, 4), st.integers(1, 40), st.integers(2, 9), st.integers(1, 200), st.booleans())
@@ -21,9 +21,9 @@ def test_round_trip(layers, samples, classes, block_values, named):
     logits, labels = synthetic_logits(layers, samples, classes)
     ids = [f"é/{number}" for number in range(samples)] if named else None
     with pytest.MonkeyPatch.context() as patch, tempfile.TemporaryDirectory() as run:
-        patch.setattr("layerlens.store.logits.BLOCK_VALUES", block_values)
-        patch.setattr("layerlens.store.logits.BLOCKS_PER_PART", 3)
-        patch.setattr("layerlens.store.predictions.PART_ROWS", 25)
+        patch.setattr("layerlens.trace.folder.logits.BLOCK_VALUES", block_values)
+        patch.setattr("layerlens.trace.folder.logits.BLOCKS_PER_PART", 3)
+        patch.setattr("layerlens.trace.folder.predictions.PART_ROWS", 25)
         original = ll.Trace.from_logits(logits, labels, ids=ids, order="layers-first")
         original.save(run)
         loaded = ll.load(run)
@@ -52,7 +52,7 @@ def test_tables_do_not_depend_on_row_order_block_size_or_threads(arrays, monkeyp
     monkeypatch.setenv("LAYERLENS_THREADS", "1")
     plain = tables(np.arange(600))
     monkeypatch.setenv("LAYERLENS_THREADS", "5")
-    monkeypatch.setattr("layerlens.store.logits.BLOCK_VALUES", 1500)
+    monkeypatch.setattr("layerlens.trace.folder.logits.BLOCK_VALUES", 1500)
     monkeypatch.setattr("layerlens.analysis.parallel.TILE_VALUES", 300)
     for name, frame in tables(np.random.default_rng(0).permutation(600)).items():
         pd.testing.assert_frame_equal(frame, plain[name], atol=1e-5, obj=name)
@@ -98,7 +98,7 @@ def test_a_full_disk_leaves_a_run_that_says_how_to_finish_it(trace, tmp_path, mo
         raise OSError(28, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr("layerlens.store.logits._row_group", full)
+        patch.setattr("layerlens.trace.folder.logits._row_group", full)
         with pytest.raises(ll.LayerlensError, match=r"cal-00000\.parquet: No space left"):
             trace.save(tmp_path)
     with pytest.raises(ll.LayerlensError, match="same `layerlens import` again"):
@@ -156,7 +156,7 @@ def test_more_than_two_to_the_31_logits_read_back(tmp_path, monkeypatch):
 def test_row_groups_are_copied_from_their_page_and_decoded_only_if_that_fails(arrays, trace, tmp_path, monkeypatch):
     saved = trace.save(tmp_path)
     with monkeypatch.context() as patch:
-        patch.delattr("layerlens.store.logits._Part._decoded")
+        patch.delattr("layerlens.trace.folder.logits._Part._decoded")
         np.testing.assert_array_equal(saved.logits(), arrays[0])
     part = tmp_path / "logits/cal-00000.parquet"
     pq.write_table(pq.read_table(part), part, compression="zstd")

@@ -10,10 +10,10 @@ import layerlens as ll
 from layerlens.data.images import Preprocessing
 from layerlens.data.locate import open_data
 from layerlens.extract import extract
-from layerlens.networks.architectures import build_network
-from layerlens.networks.checkpoints import Checkpoint, read_checkpoint
 from layerlens.training import train
+from layerlens.training.architectures import build_network
 from layerlens.training.augmentation import SmallImages
+from layerlens.training.checkpoints import Checkpoint, read_checkpoint
 from layerlens.training.cpu_kernels import use_fast_kernels
 from layerlens.training.recipes import choose_recipe
 

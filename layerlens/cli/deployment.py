@@ -53,7 +53,7 @@ def predict(
 ) -> None:
     """Classify new data, leaving early where the policy allows."""
     from layerlens import runtime
-    from layerlens.store.files import require_result_path, write_result
+    from layerlens.files.access import require_result_path, write_result
 
     require_result_path(output, overwrite)
     loaded = runtime.load(

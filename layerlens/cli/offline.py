@@ -128,8 +128,8 @@ def sets(
     overwrite: Overwrite = False,
 ) -> None:
     """Show samples' prediction sets, or intervals, at each layer."""
+    from layerlens.files.access import write_result
     from layerlens.sets import prediction_sets
-    from layerlens.store.files import write_result
     from layerlens.tables.text import show_sets
     from layerlens.trace import load
 

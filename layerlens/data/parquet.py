@@ -13,8 +13,8 @@ import pyarrow.parquet as pq
 from layerlens.analysis.inputs import UNLABELLED, as_labels
 from layerlens.data.source import Record, Source, class_order
 from layerlens.errors import LayerlensError
+from layerlens.files.access import reading
 from layerlens.limits import require_within_limit
-from layerlens.store.files import reading
 
 LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "y")
 ID_COLUMNS = ("id", "sample_id", "index")

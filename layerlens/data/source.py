@@ -11,7 +11,7 @@ import numpy as np
 
 from layerlens.analysis.inputs import UNLABELLED
 from layerlens.analysis.parallel import thread_map
-from layerlens.store.files import reading
+from layerlens.files.access import reading
 
 # An image file, an encoded image, or a row of numeric features.
 Record = Path | bytes | np.ndarray

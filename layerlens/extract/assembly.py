@@ -17,12 +17,12 @@ from layerlens.extract.fits import Fits
 from layerlens.extract.fitting import BAYESIAN, OWN_EXITS
 from layerlens.extract.labelling import exits_are_raw
 from layerlens.extract.selection import Selection
-from layerlens.networks.weights import weights_hash
-from layerlens.store.files import digest
-from layerlens.store.logits import BLOCK_SAMPLES, blocks_over
+from layerlens.files.access import digest
+from layerlens.files.weights import weights_hash
+from layerlens.heads.laplace import LastLayer
 from layerlens.trace import BaseTrace, RegressionTrace, Trace
 from layerlens.trace.attachments import Baseline, Posterior
-from layerlens.training.laplace import LastLayer
+from layerlens.trace.folder.logits import BLOCK_SAMPLES, blocks_over
 
 GRID_SAMPLES = 256
 

@@ -12,10 +12,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from layerlens.devices import synchronise
 from layerlens.errors import LayerlensError
-from layerlens.networks.devices import synchronise
+from layerlens.files.access import Damaged, reading, replacing
 from layerlens.progress import note
-from layerlens.store.files import Damaged, reading, replacing
 
 SHARD_BYTES = 64 << 20
 SHARD_SECONDS = 3.0

@@ -12,14 +12,14 @@ from layerlens.analysis.costs import Costs
 from layerlens.analysis.inputs import UNLABELLED
 from layerlens.analysis.softmax import read_softmax
 from layerlens.data.loaders import TokenMask, real_tokens
-from layerlens.networks.backbone import Backbone
-from layerlens.networks.entry import Inputs
-from layerlens.networks.exits import Exit
-from layerlens.networks.pooling import Grid
-from layerlens.networks.tapped import TappedModel
-from layerlens.networks.timing import time_stages
-from layerlens.store.arrays import write_arrays
-from layerlens.store.tensors import read_own_tensors
+from layerlens.files.arrays import write_arrays
+from layerlens.files.tensors import read_own_tensors
+from layerlens.models.backbone import Backbone
+from layerlens.models.entry import Inputs
+from layerlens.models.exits import Exit
+from layerlens.models.pooling import Grid
+from layerlens.models.tapped import TappedModel
+from layerlens.models.timing import time_stages
 
 # The relative difference that another device or library version can explain, by precision.
 SAME_MODEL = {torch.float32: 5e-3, torch.float16: 2e-2, torch.bfloat16: 5e-2}

@@ -13,10 +13,10 @@ from layerlens.data.corruptions import Corruption
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.loaders import TokenMask, as_batch, as_source, find_token_mask, in_order
 from layerlens.data.source import Source
+from layerlens.devices import to_device
 from layerlens.errors import LayerlensError
 from layerlens.extract.store import FeatureStore
-from layerlens.networks.devices import to_device
-from layerlens.networks.entry import Inputs
+from layerlens.models.entry import Inputs
 from layerlens.progress import progress
 
 THUMBNAILS, THUMBNAIL_SIDE = 128, 96

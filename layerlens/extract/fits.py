@@ -12,13 +12,13 @@ from layerlens.data.source import Source
 from layerlens.errors import NotApplicable
 from layerlens.extract.fitting import BAYESIAN, OWN_EXITS, fit_head, fit_posterior, with_posteriors
 from layerlens.extract.store import FeatureStore
-from layerlens.networks.exits import for_inference
-from layerlens.networks.head_files import heads_file, load_heads, save_heads, save_whiteners
+from layerlens.files.access import Damaged
+from layerlens.files.arrays import write_arrays
+from layerlens.files.tensors import read_own_tensors
+from layerlens.heads.files import heads_file, load_heads, save_heads, save_whiteners
+from layerlens.heads.laplace import LastLayer
+from layerlens.models.exits import for_inference
 from layerlens.progress import progress
-from layerlens.store.arrays import write_arrays
-from layerlens.store.files import Damaged
-from layerlens.store.tensors import read_own_tensors
-from layerlens.training.laplace import LastLayer
 from layerlens.training.resuming import Snapshot
 
 

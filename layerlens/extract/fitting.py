@@ -11,13 +11,13 @@ from layerlens.data.source import Source
 from layerlens.errors import LayerlensError, NotApplicable
 from layerlens.extract.labelling import exits_are_raw
 from layerlens.extract.store import FeatureStore
-from layerlens.networks.heads import LinearHead
-from layerlens.networks.tapped import TappedModel
-from layerlens.training.features import Examples, ReadFeatures, fit_and_select
-from layerlens.training.laplace import MAX_CLASSES, LastLayer, fit_laplace
-from layerlens.training.probes import PROBES
+from layerlens.heads.features import Examples, ReadFeatures, fit_and_select
+from layerlens.heads.laplace import MAX_CLASSES, LastLayer, fit_laplace
+from layerlens.heads.modules import LinearHead
+from layerlens.heads.probes import PROBES
+from layerlens.heads.strong_probe import fit_strong
+from layerlens.models.tapped import TappedModel
 from layerlens.training.resuming import Snapshot
-from layerlens.training.strong_probe import fit_strong
 
 OWN_EXITS, BAYESIAN = "own", "bayesian"
 
@@ -69,7 +69,7 @@ def _reader(store: FeatureStore, tap: int, source: Source) -> ReadFeatures:
 
 def _regressor(train: Source, store: FeatureStore, tap: int) -> nn.Module:
     # scikit-learn takes a second to import, and only regression needs it.
-    from layerlens.training.bayesian import fit_bayesian
+    from layerlens.heads.bayesian import fit_bayesian
 
     return fit_bayesian(store.read(tap, train.fingerprints).numpy(), train.labels)
 

@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from layerlens.data.corruptions import Corruption
+from layerlens.devices import describe
 from layerlens.extract.assembly import Assembler
 from layerlens.extract.extractor import Extractor
 from layerlens.extract.feeds import FileFeed, LoaderFeed
@@ -21,13 +22,12 @@ from layerlens.extract.fits import Fits, discard_unfinished_fits
 from layerlens.extract.fitting import OWN_EXITS, require_fittable
 from layerlens.extract.selection import Selection
 from layerlens.extract.store import FeatureStore
-from layerlens.networks.devices import describe
-from layerlens.networks.loading import Model
-from layerlens.networks.ranks import Ranks
-from layerlens.networks.weights import weights_hash
-from layerlens.store.files import digest, discard_half_written
-from layerlens.store.runs import RunWriter, present_manifest, writing_run
+from layerlens.files.access import digest, discard_half_written
+from layerlens.files.weights import weights_hash
+from layerlens.models.loading import Model
+from layerlens.ranks import Ranks
 from layerlens.trace import BaseTrace, Trace
+from layerlens.trace.folder.runs import RunWriter, present_manifest, writing_run
 from layerlens.trace.persistence import write_parts
 
 

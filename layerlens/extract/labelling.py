@@ -9,7 +9,7 @@ from layerlens.analysis.inputs import find_labels, label_lookup
 from layerlens.data.classes import relabel
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
-from layerlens.networks.tapped import TappedModel
+from layerlens.models.tapped import TappedModel
 from layerlens.trace.outputs import are_probabilities
 
 

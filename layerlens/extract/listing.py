@@ -8,9 +8,9 @@ import torch
 from torch import nn
 
 from layerlens.errors import LayerlensError
-from layerlens.networks.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
-from layerlens.networks.loading import load_model
-from layerlens.networks.tapped import TappedModel
+from layerlens.models.loading import load_model
+from layerlens.models.tapped import TappedModel
+from layerlens.training.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
 
 
 def list_layers(

@@ -14,20 +14,20 @@ from layerlens.data.images import Preprocessing
 from layerlens.data.loaders import TokenMask
 from layerlens.data.locate import open_data
 from layerlens.data.splits import limited
+from layerlens.devices import choose_batch_size, choose_device, choose_dtype, describe
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.extract.extractor import Extractor
 from layerlens.extract.feeds import FileFeed, LoaderFeed
 from layerlens.extract.fitting import choose_probe
+from layerlens.extract.grids import choose_grids
 from layerlens.extract.job import Job
-from layerlens.networks.devices import choose_batch_size, choose_device, choose_dtype, describe
-from layerlens.networks.loading import load_model
-from layerlens.networks.ranks import joined
-from layerlens.networks.tapped import TappedModel
+from layerlens.heads.probes import PROBES, STRONG
+from layerlens.models.loading import load_model
+from layerlens.models.tapped import TappedModel
 from layerlens.progress import note
-from layerlens.store.runs import writing_run
+from layerlens.ranks import joined
 from layerlens.trace import RegressionTrace, Trace, load
-from layerlens.training.probes import PROBES, STRONG
-from layerlens.training.strong_probe import choose_grids
+from layerlens.trace.folder.runs import writing_run
 
 
 def extract(

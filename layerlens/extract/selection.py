@@ -10,9 +10,9 @@ from layerlens.data.corruptions import Corruption
 from layerlens.data.source import Source
 from layerlens.data.splits import Splits, split, split_around
 from layerlens.extract.labelling import settle_classes
-from layerlens.networks.loading import Model
-from layerlens.networks.tapped import TappedModel
-from layerlens.store.files import digest
+from layerlens.files.access import digest
+from layerlens.models.loading import Model
+from layerlens.models.tapped import TappedModel
 from layerlens.trace.arrays import as_split
 
 

@@ -14,10 +14,10 @@ from torch import Tensor
 from layerlens.errors import LayerlensError
 from layerlens.extract.cache import FeatureCache
 from layerlens.extract.extractor import GRIDS, POOLED, Extractor
-from layerlens.networks.entry import Inputs
-from layerlens.networks.ranks import Ranks
+from layerlens.files.access import digest
+from layerlens.models.entry import Inputs
 from layerlens.progress import note
-from layerlens.store.files import digest
+from layerlens.ranks import Ranks
 
 # Takes a batch's inputs, its samples' fingerprints and their ids.
 Add = Callable[[Inputs, np.ndarray, np.ndarray], None]

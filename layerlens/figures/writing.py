@@ -16,11 +16,11 @@ from layerlens.figures.report import render_report
 from layerlens.figures.sheets import SHEETS
 from layerlens.figures.style import styled
 from layerlens.figures.typeset import WRITERS
-from layerlens.store.derived import our_files, record_files
-from layerlens.store.files import replacing
-from layerlens.store.runs import read_manifest
+from layerlens.files.access import replacing
 from layerlens.tables.saving import comparison_folder, distinct_runs, origin_of, read_tables
 from layerlens.trace import Trace, load
+from layerlens.trace.folder.derived import our_files, record_files
+from layerlens.trace.folder.runs import read_manifest
 
 # With no date in them, the same tables give the same files.
 FORMATS = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}

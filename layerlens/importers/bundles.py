@@ -11,9 +11,9 @@ import numpy as np
 
 from layerlens.analysis.inputs import as_array
 from layerlens.errors import LayerlensError
+from layerlens.files.access import reading
+from layerlens.files.mapped import spill
 from layerlens.importers.roles import ask_for, assign_roles, numbered_order
-from layerlens.store.files import reading
-from layerlens.store.mapped import spill
 
 NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npz", ".npy"), (".pt", ".pth", ".safetensors")
 ZIP_HEADER_BYTES = 30
@@ -24,7 +24,7 @@ def read_bundle(file: Path) -> dict[str, Any]:
     with reading(file):
         if file.suffix.lower() in TORCH_SUFFIXES:
             # torch takes seconds to import, and only its own files need it.
-            from layerlens.store.tensors import read_tensors_on_disk
+            from layerlens.files.tensors import read_tensors_on_disk
 
             content = read_tensors_on_disk(file)
             return (

@@ -11,8 +11,8 @@ import numpy as np
 import pandas as pd
 
 from layerlens.errors import LayerlensError
+from layerlens.files.access import reading
 from layerlens.importers.roles import ALIASES, plain
-from layerlens.store.files import reading
 
 SEPARATORS = ",;\t|"
 HEADER_WITHIN = 50

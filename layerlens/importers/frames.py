@@ -13,9 +13,9 @@ import pandas as pd
 from layerlens.analysis.inputs import folded
 from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError, some
+from layerlens.files.mapped import CHUNK_VALUES, spilled, take
 from layerlens.importers.columns import as_classes, holds_lists, lists, numbers
 from layerlens.importers.roles import ask_for, assign_roles, numbered_order
-from layerlens.store.mapped import CHUNK_VALUES, spilled, take
 
 CLASS_COLUMN = re.compile(r"(?:logits?|probs?|probability|scores?)[_ .-]?(.+)|(?:[pz]_?)?(\d+)", re.IGNORECASE)
 

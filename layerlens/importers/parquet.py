@@ -7,8 +7,8 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from layerlens.store.files import reading
-from layerlens.store.mapped import CHUNK_VALUES
+from layerlens.files.access import reading
+from layerlens.files.mapped import CHUNK_VALUES
 
 
 def read_parquet_chunks(file: Path) -> Iterator[pd.DataFrame]:

@@ -8,12 +8,12 @@ import numpy as np
 
 from layerlens.analysis.inputs import as_array
 from layerlens.errors import LayerlensError, some
+from layerlens.files.access import digest
 from layerlens.importers.bundles import bundle_arguments
 from layerlens.importers.frames import frame_arguments
 from layerlens.importers.kinds import PARQUET_SUFFIXES, TEXT_SUFFIXES, suffix_of, table_chunks
 from layerlens.importers.roles import ask_for, numbered_order
 from layerlens.importers.side_files import read_side_file
-from layerlens.store.files import digest
 from layerlens.trace import Trace
 from layerlens.trace.construction import logit_fields, prediction_fields
 

@@ -9,12 +9,12 @@ import pandas as pd
 
 from layerlens.analysis.inputs import as_array
 from layerlens.errors import LayerlensError
+from layerlens.files.access import read_json
 from layerlens.importers.bundles import NUMPY_SUFFIXES, TORCH_SUFFIXES, read_bundle
 from layerlens.importers.columns import as_classes
 from layerlens.importers.delimited import SEPARATORS, opened_text
 from layerlens.importers.kinds import TEXT_SUFFIXES, suffix_of, table_chunks
 from layerlens.importers.roles import ALIASES, ask_for, assign_roles, plain
-from layerlens.store.files import read_json
 
 
 def read_side_file(file: Path, role: str, keys: Mapping[str, str], ids: Any) -> Any:

@@ -12,12 +12,12 @@ from layerlens.analysis.gate import FEATURES, gate_features, gate_score
 from layerlens.analysis.softmax import Readings
 from layerlens.display import html_card
 from layerlens.errors import LayerlensError
+from layerlens.files.access import digest, read_document, write_document
 from layerlens.planning.goals import ACCURACY, MAX_DROP, Goal
-from layerlens.store.derived import discard_derived, record_files
-from layerlens.store.files import digest, read_document, write_document
-from layerlens.store.latency import replace_latency
-from layerlens.store.runs import MANIFEST, read_manifest
 from layerlens.trace import Trace
+from layerlens.trace.folder.derived import discard_derived, record_files
+from layerlens.trace.folder.latency import replace_latency
+from layerlens.trace.folder.runs import MANIFEST, read_manifest
 
 FORMAT, VERSION = "layerlens-policy", 1
 FILE = "policy.json"

@@ -15,15 +15,15 @@ from layerlens.analysis.parallel import spans
 from layerlens.data.classes import relabel
 from layerlens.data.source import Source
 from layerlens.data.splits import limited
+from layerlens.devices import describe, synchronise
 from layerlens.errors import LayerlensError
-from layerlens.networks.devices import describe, synchronise
 from layerlens.planning.policy import planned_for
 from layerlens.progress import note, progress
 from layerlens.runtime.deciders import decider_for
 from layerlens.runtime.model import EarlyExitModel, Prediction
 from layerlens.runtime.prediction import inputs_of, open_inputs
-from layerlens.store.latency import replace_latency
 from layerlens.tables.certificate import best_plain_cut
+from layerlens.trace.folder.latency import replace_latency
 
 TURN_BYTES, MAX_TURN = 300 << 20, 1024
 SHORT_TURN_SECONDS = 1

@@ -9,9 +9,9 @@ from torch import Tensor
 from layerlens.analysis.inputs import UNLABELLED, BrokenLogits
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.data.loaders import TokenMask, real_tokens
-from layerlens.networks.backbone import Backbone
-from layerlens.networks.entry import Inputs
-from layerlens.networks.exits import Exit
+from layerlens.models.backbone import Backbone
+from layerlens.models.entry import Inputs
+from layerlens.models.exits import Exit
 from layerlens.runtime.cohorts import Cohort, Queue, Role, find_roles
 from layerlens.runtime.deciders import Decider
 

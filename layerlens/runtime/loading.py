@@ -6,11 +6,11 @@ from pathlib import Path
 from torch import nn
 
 from layerlens.data.loaders import TokenMask
+from layerlens.devices import choose_device
 from layerlens.errors import LayerlensError
-from layerlens.networks.devices import choose_device
-from layerlens.networks.head_files import heads_file, load_heads, load_whiteners
-from layerlens.networks.loading import load_model
-from layerlens.networks.weights import weights_hash
+from layerlens.files.weights import weights_hash
+from layerlens.heads.files import heads_file, load_heads, load_whiteners
+from layerlens.models.loading import load_model
 from layerlens.planning.policy import Policy
 from layerlens.runtime.deciders import decider_for
 from layerlens.runtime.model import EarlyExitModel, refuse_uncut

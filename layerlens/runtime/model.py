@@ -11,12 +11,12 @@ from torch import Tensor, nn
 
 from layerlens.data.images import Preprocessing, upright_rgb
 from layerlens.data.loaders import Batch, TokenMask, find_token_mask
+from layerlens.devices import choose_batch_size, choose_dtype, to_device
 from layerlens.errors import LayerlensError
-from layerlens.networks.backbone import Backbone
-from layerlens.networks.devices import choose_batch_size, choose_dtype, to_device
-from layerlens.networks.entry import Inputs
-from layerlens.networks.exits import Exit
-from layerlens.networks.tapped import TappedModel
+from layerlens.models.backbone import Backbone
+from layerlens.models.entry import Inputs
+from layerlens.models.exits import Exit
+from layerlens.models.tapped import TappedModel
 from layerlens.runtime.cascade import Cascade
 from layerlens.runtime.deciders import Decider
 from layerlens.trace import Trace

@@ -10,8 +10,8 @@ from torch import Tensor
 from layerlens.data.batches import as_input, read_batches, without_unreadable
 from layerlens.data.locate import open_data
 from layerlens.data.source import Source
+from layerlens.devices import to_device
 from layerlens.errors import LayerlensError
-from layerlens.networks.devices import to_device
 from layerlens.progress import progress
 from layerlens.runtime.model import EarlyExitModel
 

@@ -9,7 +9,7 @@ import pandas as pd
 
 from layerlens.analysis.policies import POLICIES
 from layerlens.errors import NotApplicable
-from layerlens.store.files import digest
+from layerlens.files.access import digest
 from layerlens.tables.calibration import layers
 from layerlens.tables.exit_policies import best_on_cal, policies
 from layerlens.tables.registry import Omissions

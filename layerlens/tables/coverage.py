@@ -12,9 +12,9 @@ from layerlens.analysis.rows import count_true
 from layerlens.analysis.seeding import seeded_order
 from layerlens.errors import NotApplicable
 from layerlens.sets import INTERVAL_METHODS, SET_METHODS, PredictionSets, fit_intervals, prediction_sets
-from layerlens.store.logits import Block
 from layerlens.tables.registry import Omissions, by_layer, listed, table
 from layerlens.trace import RegressionTrace, Trace
+from layerlens.trace.folder.logits import Block
 
 BAND_SAMPLES = 2000
 

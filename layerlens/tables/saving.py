@@ -11,13 +11,13 @@ from typing import Any
 import pandas as pd
 
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
+from layerlens.files.access import digest, read_parquet, write_result
 from layerlens.planning.policy import POLICY_TABLES, Policy
-from layerlens.store.derived import current_files, record_files
-from layerlens.store.files import digest, read_parquet, write_result
-from layerlens.store.runs import MANIFEST, read_manifest
 from layerlens.tables.comparison import COMPARISONS
 from layerlens.tables.registry import GROUPS, TABLES, Omissions, listed
 from layerlens.trace import RegressionTrace, Trace, load
+from layerlens.trace.folder.derived import current_files, record_files
+from layerlens.trace.folder.runs import MANIFEST, read_manifest
 from layerlens.trace.predictors import TRANSFORMS
 
 COMPARISON = "comparison"

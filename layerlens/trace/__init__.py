@@ -2,9 +2,9 @@
 
 from pathlib import Path
 
-from layerlens.store.runs import read_manifest
 from layerlens.trace.base import BaseTrace
 from layerlens.trace.classification import Trace
+from layerlens.trace.folder.runs import read_manifest
 from layerlens.trace.regression import RegressionTrace
 
 __all__ = ["BaseTrace", "RegressionTrace", "Trace", "load"]

@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
-from layerlens.store.arrays import read_arrays, write_arrays
-from layerlens.store.files import write_parquet
-from layerlens.store.runs import read_part
+from layerlens.files.access import write_parquet
+from layerlens.files.arrays import read_arrays, write_arrays
+from layerlens.trace.folder.runs import read_part
 
 THUMBNAILS = "thumbnails.parquet"
 LAPLACE = "laplace.safetensors"

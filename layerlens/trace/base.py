@@ -13,9 +13,9 @@ import pyarrow as pa
 from layerlens.analysis.costs import Costs
 from layerlens.display import html_card
 from layerlens.errors import NotApplicable, require_choice
-from layerlens.store.files import digest, write_parquet
-from layerlens.store.logits import SPLITS
-from layerlens.store.runs import SAMPLES, present_manifest, writing_run
+from layerlens.files.access import digest, write_parquet
+from layerlens.trace.folder.logits import SPLITS
+from layerlens.trace.folder.runs import SAMPLES, present_manifest, writing_run
 
 Value = TypeVar("Value")
 

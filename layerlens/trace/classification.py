@@ -15,13 +15,13 @@ from layerlens.analysis.policies import POLICIES, Calibration, Rule
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.analysis.temperature import TemperatureFit, fit_temperatures
 from layerlens.errors import NotApplicable
-from layerlens.store.logits import Block
-from layerlens.store.predictions import tidy
-from layerlens.store.runs import MANIFEST, SAMPLES, present_manifest, read_part
 from layerlens.trace import predictors
 from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.base import BaseTrace
 from layerlens.trace.construction import logit_fields, prediction_fields
+from layerlens.trace.folder.logits import Block
+from layerlens.trace.folder.predictions import tidy
+from layerlens.trace.folder.runs import MANIFEST, SAMPLES, present_manifest, read_part
 from layerlens.trace.outputs import Order
 from layerlens.trace.persistence import stored_outputs, write_outputs
 from layerlens.trace.predictors import BlockFunction, Pointwise

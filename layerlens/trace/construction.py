@@ -9,8 +9,8 @@ from layerlens.analysis.calibration import as_fractions
 from layerlens.analysis.inputs import as_array, as_column
 from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError
-from layerlens.store.logits import blocks_over
 from layerlens.trace import arrays, outputs
+from layerlens.trace.folder.logits import blocks_over
 
 Fields = dict[str, Any]
 

@@ -8,8 +8,8 @@ import numpy as np
 from layerlens.analysis.inputs import as_array
 from layerlens.analysis.parallel import TILE_VALUES, spans
 from layerlens.errors import LayerlensError, require_choice
+from layerlens.files.mapped import take
 from layerlens.limits import require_within_limit
-from layerlens.store.mapped import take
 
 Order = Literal["layers-first", "samples-first"]
 

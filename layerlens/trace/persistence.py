@@ -11,12 +11,12 @@ import pyarrow as pa
 from layerlens.analysis.parallel import thread_map
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.errors import LayerlensError
-from layerlens.store.arrays import read_arrays, write_arrays
-from layerlens.store.files import digest
-from layerlens.store.logits import Block, open_logits, parts_of, write_logits
-from layerlens.store.predictions import read_predictions, write_predictions
-from layerlens.store.runs import present_manifest
+from layerlens.files.access import digest
+from layerlens.files.arrays import read_arrays, write_arrays
 from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
+from layerlens.trace.folder.logits import Block, open_logits, parts_of, write_logits
+from layerlens.trace.folder.predictions import read_predictions, write_predictions
+from layerlens.trace.folder.runs import present_manifest
 
 if TYPE_CHECKING:
     from layerlens.trace.classification import Trace

@@ -11,7 +11,7 @@ from layerlens.analysis import transforms
 from layerlens.analysis.inputs import as_array
 from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError, NotApplicable
-from layerlens.store.logits import Block
+from layerlens.trace.folder.logits import Block
 
 if TYPE_CHECKING:
     from layerlens.trace.classification import Trace

@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
-from layerlens.store.files import digest
-from layerlens.store.predictions import read_predictions, tidy, write_predictions
-from layerlens.store.runs import SAMPLES, read_part
+from layerlens.files.access import digest
 from layerlens.trace.base import BaseTrace
+from layerlens.trace.folder.predictions import read_predictions, tidy, write_predictions
+from layerlens.trace.folder.runs import SAMPLES, read_part
 
 if TYPE_CHECKING:
     import pandas as pd

@@ -18,7 +18,7 @@ from layerlens.analysis.parallel import thread_map
 from layerlens.data.batches import read_batches
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.source import Record, Source
-from layerlens.store.mapped import spill
+from layerlens.files.mapped import spill
 
 
 class SmallImages:

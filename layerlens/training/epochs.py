@@ -11,12 +11,12 @@ from torch import Tensor
 from layerlens.data.batches import read_batches
 from layerlens.data.images import Preprocessing
 from layerlens.data.source import Source
+from layerlens.devices import to_device
 from layerlens.errors import LayerlensError
-from layerlens.networks.architectures import CIFAR_SIZE, IMAGENET_SIZE
-from layerlens.networks.checkpoints import Checkpoint
-from layerlens.networks.devices import to_device
 from layerlens.progress import note, progress
+from layerlens.training.architectures import CIFAR_SIZE, IMAGENET_SIZE
 from layerlens.training.augmentation import LargeImages, SmallImages
+from layerlens.training.checkpoints import Checkpoint
 from layerlens.training.resuming import SaveClock
 from layerlens.training.stepper import Stepper
 

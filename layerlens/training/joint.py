@@ -19,14 +19,14 @@ from layerlens.data.images import Preprocessing, decode
 from layerlens.data.locate import open_data
 from layerlens.data.source import Source
 from layerlens.data.splits import limited, split
+from layerlens.devices import choose_device
 from layerlens.errors import LayerlensError, require_choice
-from layerlens.networks.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
-from layerlens.networks.checkpoints import Checkpoint, read_checkpoint
-from layerlens.networks.devices import choose_device
-from layerlens.networks.ranks import Ranks, joined
+from layerlens.files.access import Damaged, digest, discard_half_written, write_parquet
 from layerlens.progress import note
-from layerlens.store.files import Damaged, digest, discard_half_written, write_parquet
-from layerlens.store.runs import exclusive
+from layerlens.ranks import Ranks, joined
+from layerlens.trace.folder.runs import exclusive
+from layerlens.training.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
+from layerlens.training.checkpoints import Checkpoint, read_checkpoint
 from layerlens.training.epochs import Training
 from layerlens.training.recipes import Recipe, choose_recipe
 from layerlens.training.stepper import Stepper

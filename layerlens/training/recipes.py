@@ -9,7 +9,7 @@ from timm.optim import Muon
 from torch import nn
 
 from layerlens.errors import require_choice
-from layerlens.networks.architectures import CIFAR_SIZE
+from layerlens.training.architectures import CIFAR_SIZE
 
 WARM_UP = 0.05
 

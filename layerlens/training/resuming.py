@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor
 from torch.utils._pytree import tree_flatten, tree_map_only, tree_unflatten, treespec_dumps, treespec_loads
 
-from layerlens.store.arrays import read_description, write_arrays
-from layerlens.store.files import Damaged
-from layerlens.store.tensors import read_own_tensors
+from layerlens.files.access import Damaged
+from layerlens.files.arrays import read_description, write_arrays
+from layerlens.files.tensors import read_own_tensors
 
 KEY = "layerlens-snapshot"
 SNAPSHOT_SECONDS, SNAPSHOT_SHARE = 2.5, 0.4

@@ -7,9 +7,9 @@ from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
 
+from layerlens.devices import has_fast_bfloat16
 from layerlens.errors import require_choice
-from layerlens.networks.devices import has_fast_bfloat16
-from layerlens.networks.ranks import Ranks
+from layerlens.ranks import Ranks
 from layerlens.training.cpu_kernels import use_fast_kernels
 from layerlens.training.recipes import Recipe
 

@@ -1,0 +1,55 @@
+"""The Kronecker-factored Laplace approximation of a last linear layer (Meronen et al., WACV 2024)."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from layerlens.devices import matmul
+from layerlens.heads.modules import LinearHead, posterior_variance
+
+PRIOR_VARIANCE = 2.0
+# The class factor is classes x classes for every exit.
+MAX_CLASSES = 4096
+
+
+@dataclass(frozen=True)
+class LastLayer:
+    """`whitener` R has R' R = V, the feature factor, and `factor` L has L L' = U, the class factor."""
+
+    head: LinearHead
+    whitener: Tensor
+    factor: Tensor
+
+    def variance(self, pooled: Tensor) -> Tensor:
+        """phi' V phi for each sample."""
+        return posterior_variance(self.head.features(pooled), self.whitener)
+
+
+def fit_laplace(head: LinearHead, training_blocks: Iterable[Tensor]) -> LastLayer:
+    classes, width = head.weight.shape
+    # Totals are float64, on the CPU because MPS has none.
+    of_features, of_classes = (torch.zeros(size, size, dtype=torch.float64) for size in (width + 1, classes))
+    count = 0
+    for pooled in training_blocks:
+        phi, p = pad(head.features(pooled), (0, 1), value=1), head(pooled).softmax(dim=1)
+        of_features += matmul(phi.T, phi).cpu()
+        of_classes += (p.sum(dim=0).diag() - matmul(p.T, p)).cpu()
+        count += len(pooled)
+
+    def precision(total: Tensor) -> Tensor:
+        return total / count**0.5 + torch.eye(len(total)) / PRIOR_VARIANCE**0.5
+
+    feature_root = _cholesky(precision(of_features))
+    whitener = torch.linalg.solve_triangular(feature_root, torch.eye(width + 1, dtype=torch.float64), upper=False)
+    factor = torch.linalg.cholesky(torch.cholesky_inverse(_cholesky(precision(of_classes))))
+    return LastLayer(head, whitener.to(head.weight), factor.float())
+
+
+def _cholesky(matrix: Tensor) -> Tensor:
+    # Large float32 features can round a direction that they never take to below zero.
+    while (result := torch.linalg.cholesky_ex(matrix)).info:
+        matrix.diagonal().mul_(1 + 1e-6)
+    return result.L

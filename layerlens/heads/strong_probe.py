@@ -1,0 +1,103 @@
+"""Strong heads: small convolutional networks, trained on cached grids of the frozen backbone's early maps."""
+
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from layerlens.devices import has_fast_bfloat16
+from layerlens.heads.features import RESIDENT_BYTES, ReadFeatures, usable_scale
+from layerlens.heads.modules import ConvHead, Grid
+from layerlens.training.recipes import Recipe
+from layerlens.training.resuming import Snapshot
+
+# The widest head that costs at most this share of the model.
+CHANNELS, HEAD_SHARE = (128, 96, 64, 48, 32), 0.01
+RECIPE = Recipe("muon", "triangle", 0.02, 0.2, batch_size=128, epochs=10, shift=1, reserve=0.0)
+MIN_STEPS = 200
+DROPOUT, PATCH, SMOOTHING = 0.1, 0.4, 0.1
+
+
+def fit_strong(
+    read: ReadFeatures,
+    labels: np.ndarray,
+    classes: int,
+    grid: Grid,
+    model_macs: float,
+    device: torch.device,
+    seed: int,
+    snapshot: Snapshot,
+) -> ConvHead:
+    random = np.random.default_rng(seed)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(seed)
+        for channels in CHANNELS:
+            if (head := ConvHead(grid, channels, classes)).macs <= HEAD_SHARE * model_macs:
+                break
+    head = head.to(device=device, memory_format=torch.channels_last).requires_grad_(True)  # type: ignore[call-overload]
+    dtype = torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
+    cells = read(np.sort(random.permutation(len(labels))[:256])).float().view(-1, grid[2]).to(device)
+    mean, scale = cells.mean(dim=0), usable_scale(cells.std(dim=0), cells.mean(dim=0))
+
+    def standardised(rows: np.ndarray) -> Tensor:
+        return read(rows).to(device).float().view(len(rows), *grid).sub_(mean).div_(scale).to(dtype)
+
+    batch_of = _resident(standardised, len(labels))
+    targets, optimizer = torch.from_numpy(labels).to(device), RECIPE.make_optimizer(head)
+    per_epoch = -(-len(labels) // RECIPE.batch_size)
+    epochs = max(RECIPE.epochs, min(-(-MIN_STEPS // per_epoch), 4 * RECIPE.epochs))
+    snapshot.restore(head=head, optimizer=optimizer)
+    done, order, random.bit_generator.state = snapshot.state.get("place", (0, None, random.bit_generator.state))
+    for step in range(done, epochs * per_epoch):
+        snapshot.keep(head=head, optimizer=optimizer, place=(step, order, random.bit_generator.state))
+        if step % per_epoch == 0:
+            order = torch.from_numpy(random.permutation(len(labels)))
+        if step % per_epoch == 0 or step == done:
+            batches = np.array_split(order.numpy(), per_epoch)
+        rows = batches[step % per_epoch]
+        for group in optimizer.param_groups:
+            group["lr"] = RECIPE.rate_at((step + 0.5) / (epochs * per_epoch))
+        with torch.enable_grad():
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
+                features = head.body(_augmented(batch_of(rows), random).permute(0, 3, 1, 2))
+            logits = nn.functional.linear(features.float(), head.weight, head.bias)
+            optimizer.zero_grad()
+            nn.functional.cross_entropy(logits, targets[rows], label_smoothing=SMOOTHING).backward()
+        optimizer.step()
+    optimizer.zero_grad()
+    _absorb_standardisation(head.requires_grad_(False).eval(), mean, scale)
+    return head
+
+
+def _resident(load: Callable[[np.ndarray], Tensor], count: int) -> Callable[[np.ndarray], Tensor]:
+    """`load`, from memory if all the samples fit there."""
+    one = load(np.zeros(1, int))
+    if one.nbytes * count > 1.25 * RESIDENT_BYTES:
+        return load
+    everything = one.new_empty(count, *one.shape[1:])
+    for rows in np.array_split(np.arange(count), -(-count // 256)):
+        everything[rows[0] : rows[-1] + 1] = load(rows)
+    return lambda rows: everything.index_select(0, torch.from_numpy(rows).to(one.device))
+
+
+def _augmented(grids: Tensor, random: np.random.Generator) -> Tensor:
+    """Shifts grids (N, H, W, C), and blanks a patch and some channels of each.
+
+    They are not mirrored: a mirrored image would excite other channels, and pretending otherwise costs accuracy.
+    """
+    count, height, width, channels = grids.shape
+    rows, columns = (
+        abs(np.arange(side) - random.integers(side, size=(count, 1))) < PATCH * side / 2 for side in (height, width)
+    )
+    outside = ~(rows[:, :, None, None] & columns[:, None, :, None])
+    kept = (random.random((count, 1, 1, channels)) >= DROPOUT) / (1 - DROPOUT)
+    grids = grids.roll(random.integers(-RECIPE.shift, RECIPE.shift + 1, 2).tolist(), (1, 2))
+    return grids.mul_(torch.from_numpy(outside).to(grids)).mul_(torch.from_numpy(kept).to(grids))
+
+
+def _absorb_standardisation(head: ConvHead, mean: Tensor, scale: Tensor) -> None:
+    first: Any = head.body.get_submodule("0")
+    first[0].weight /= scale[:, None, None]
+    first[1].running_mean += first[0].weight.flatten(1) @ mean

@@ -1,0 +1,1 @@
+"""Loading a model, and running it from tap to tap."""

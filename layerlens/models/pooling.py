@@ -1,0 +1,106 @@
+"""Which axis of a tapped tensor is which, by the model's own description, and pooling over the rest."""
+
+from dataclasses import dataclass
+from math import isqrt
+
+import torch
+from torch import Tensor, nn
+
+from layerlens.errors import LayerlensError
+from layerlens.heads.modules import Grid
+from layerlens.models.entry import Tap
+from layerlens.models.survey import CHANNELS_FIRST, Survey
+
+SEGMENTS = 8
+HALF_MAX = torch.finfo(torch.float16).max
+
+
+@dataclass(frozen=True)
+class Layout:
+    """`shape` is one sample's, channels first. `prefix` counts the leading tokens that are not patches."""
+
+    name: str
+    batch_axis: int
+    channel_axis: int
+    shape: tuple[int, ...]
+    prefix: int = 0
+    class_token: bool = False
+    patches: tuple[int, int] | None = None
+
+    @property
+    def plane(self) -> tuple[int, ...] | None:
+        """The height and width of the map: of its patches for an image's tokens, one row for other sequences."""
+        return {2: self.patches or (1, SEGMENTS), 3: self.shape[1:]}.get(len(self.shape))
+
+    def pool(self, tensor: Tensor, keep: Tensor | None = None) -> Tensor:
+        """A new float32 tensor (samples, channels). `keep` (samples, tokens) is False at padding."""
+        arranged = tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
+        if self.class_token:
+            arranged = arranged[..., 0]
+        if arranged.ndim == 2:
+            return arranged.to(torch.float32, copy=True)
+        if keep is None or arranged.ndim > 3:
+            return arranged[:, :, self.prefix :].mean(tuple(range(2, arranged.ndim)), dtype=torch.float32)
+        return self._segment_means(arranged, keep, 1)[..., 0]
+
+    def to_grid(self, tensor: Tensor, grid: Grid, keep: Tensor | None = None) -> Tensor:
+        """The map averaged down to `grid`, flattened, in float16."""
+        arranged = tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
+        if self.patches:
+            arranged = arranged[:, :, self.prefix :].unflatten(2, self.patches)
+        elif arranged.ndim == 3:
+            arranged = self._segment_means(arranged, keep, grid[1])[:, :, None]
+        coarse = nn.functional.adaptive_avg_pool2d(arranged, grid[:2]).permute(0, 2, 3, 1)
+        return coarse.half().clamp(-HALF_MAX, HALF_MAX).flatten(1)
+
+    def _segment_means(self, arranged: Tensor, keep: Tensor | None, count: int) -> Tensor:
+        """Means over `count` equal stretches of each sample's real tokens."""
+        keep = torch.ones_like(arranged[:, 0], dtype=torch.bool) if keep is None else keep
+        if (added := arranged.shape[2] - keep.shape[1]) < 0:
+            raise LayerlensError(
+                f"The tap {self.name!r} has {arranged.shape[2]} tokens, but the padding mask has {keep.shape[1]}. "
+                "Tap a module that keeps the sequence's length."
+            )
+        # Tokens that the model adds, such as a class token, come first and are never padding.
+        keep = nn.functional.pad(keep, (added, 0), value=True)
+        segment = (keep.cumsum(dim=1) - 1) * count // keep.sum(dim=1, keepdim=True).clamp(min=1)
+        member = keep[..., None] & (segment[..., None] == torch.arange(count, device=keep.device))
+        with torch.autocast(arranged.device.type, enabled=False):
+            return arranged.float().masked_fill(~keep[:, None], 0) @ (member / member.sum(1, keepdim=True).clamp(min=1))
+
+
+def find_layout(tap: Tap, survey: Survey, larger: Survey) -> Layout:
+    """`larger` is a survey of another batch size, which tells the batch axis from the others."""
+    shape, other = survey.seen(tap).shape, larger.seen(tap).shape
+    growing = [axis for axis, sizes in enumerate(zip(shape, other, strict=False)) if sizes[0] != sizes[1]]
+    if shape == (survey.batch,) and tap.module.startswith("outputs."):
+        return Layout(tap.name, 0, 0, (1,))
+    if len(shape) < 2 or len(growing) != 1 or shape[growing[0]] != survey.batch:
+        raise LayerlensError(
+            f"The tap {tap.name!r} gives shape {shape} for {survey.batch} samples, "
+            "which is not one set of features per sample. Tap another module."
+        )
+    rest = [axis for axis in range(len(shape)) if axis != growing[0]]
+    channels = rest[0] if _channels_first(tap, survey, shape[rest[0]], shape[rest[-1]]) else rest[-1]
+    sample = (shape[channels], *(shape[axis] for axis in rest if axis != channels))
+    model = survey.entry.model
+    has_prefix = len(shape) == 3 and not tap.name.startswith("patch_embed")
+    prefix = getattr(model, "num_prefix_tokens", 0) if has_prefix else 0
+    class_token = prefix > 0 and getattr(model, "global_pool", None) == "token"
+    side = isqrt(max(0, sample[-1] - prefix))
+    is_patches = len(shape) == 3 and len(survey.input_shape) == 4 and side**2 == sample[-1] - prefix
+    return Layout(tap.name, growing[0], channels, sample, prefix, class_token, (side, side) if is_patches else None)
+
+
+def _channels_first(tap: Tap, survey: Survey, first: int, last: int) -> bool:
+    seen = survey.seen(tap)
+    writer = seen.writer
+    widths = ("out_channels", "num_features", "out_features", "embedding_dim", "hidden_size")
+    width = next((getattr(writer, name) for name in widths if hasattr(writer, name)), None)
+    if (first == width) != (last == width):
+        return first == width
+    if writer is survey.named[tap.module].module and not tap.before:
+        return isinstance(writer, CHANNELS_FIRST)
+    if len(seen.shape) == 3:
+        return isinstance(writer, nn.Conv1d | nn.BatchNorm1d)
+    return "NHWC" not in str(getattr(survey.entry.model, "output_fmt", ""))
