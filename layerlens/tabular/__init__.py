@@ -1,1 +1,1 @@
-"""Users' tables: the one reader and the one list of column names that `import` and `extract` share."""
+"""Tables that users bring: one reader, and one list of column names, for `import` and `extract`."""
