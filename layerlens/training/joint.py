@@ -1,7 +1,7 @@
 """`train`: all exits of a network together, into a checkpoint that can be resumed."""
 
 import glob
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
@@ -21,7 +21,7 @@ from layerlens.data.source import Source
 from layerlens.data.splits import limited, split
 from layerlens.devices import choose_device
 from layerlens.errors import LayerlensError, require_choice
-from layerlens.files.access import Damaged, digest, discard_half_written, write_parquet
+from layerlens.files.access import Damaged, digest, discard_half_written, read_parquet, write_parquet
 from layerlens.progress import note
 from layerlens.ranks import Ranks, joined
 from layerlens.trace.folder.runs import exclusive
@@ -30,6 +30,9 @@ from layerlens.training.checkpoints import Checkpoint, read_checkpoint
 from layerlens.training.epochs import Training
 from layerlens.training.recipes import Recipe, choose_recipe
 from layerlens.training.stepper import Stepper
+
+# The metadata key under which a history file names its checkpoint.
+HISTORY_OF = b"layerlens-history-of"
 
 
 def train(
@@ -72,6 +75,7 @@ def train(
         if min(plan.batch_size, len(learns)) < 2 * ranks.size and ranks.size > 1:
             raise LayerlensError(f"A batch is divided among {ranks.size} processes, so raise --batch-size.")
         checkpoint = _resume_or(fresh, output, overwrite)
+        _require_own_history(output)
         for file in (output, _history_file(output)) if ranks.leads else ():
             discard_half_written(file.parent, glob.escape(file.name))
 
@@ -154,6 +158,22 @@ def _history_file(output: Path) -> Path:
     return output.with_name(f"{output.name.removesuffix('.safetensors')}.history.parquet")
 
 
+def _require_own_history(output: Path) -> None:
+    """The history file is ours if it names this checkpoint, or only repeats the history that the checkpoint holds."""
+    file = _history_file(output)
+    if not file.exists():
+        return
+    with suppress(Damaged):
+        stored = read_parquet(file)
+        if (stored.schema.metadata or {}).get(HISTORY_OF) == output.name.encode():
+            return
+        recorded = pa.Table.from_pylist(read_checkpoint(output).history[: len(stored)])
+        if stored.to_pandas().equals(recorded.to_pandas()):
+            return
+    raise LayerlensError(f"{file} is in the way: it is not the history of {output.name}. Move it, or use another -o.")
+
+
 def _save_history(checkpoint: Checkpoint, output: Path) -> None:
     if checkpoint.history and not checkpoint.begun:
-        write_parquet(pa.Table.from_pylist(checkpoint.history), _history_file(output))
+        history = pa.Table.from_pylist(checkpoint.history, metadata={HISTORY_OF: output.name})
+        write_parquet(history, _history_file(output))
