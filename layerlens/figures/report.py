@@ -9,7 +9,7 @@ from jinja2 import Environment, FileSystemLoader
 
 from layerlens.figures.catalogue import Tables
 from layerlens.figures.typeset import Miss, Printed
-from layerlens.tables.summary import comparison_findings, findings, headline
+from layerlens.tables.summary import chance_warnings, comparison_findings, findings, headline
 from layerlens.trace import BaseTrace
 
 SHOWN = ("model", "weights", "probe", "heads", "data", "imported_from", "train_samples", "preprocessing", "training")
@@ -32,6 +32,7 @@ def render_report(
     )
     return environment.get_template("report.html.jinja").render(
         title=title,
+        warnings=chance_warnings(traces),
         headline=headline(traces[0]) if len(traces) == 1 else f"{len(traces)} runs",
         findings=findings(tables) | comparison_findings(tables),
         targets=aimed,

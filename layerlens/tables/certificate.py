@@ -8,6 +8,7 @@ import pandas as pd
 from layerlens.analysis.calibration import group_mean
 from layerlens.analysis.uncertainty import wilson_interval
 from layerlens.errors import NotApplicable
+from layerlens.planning.chance import chance_warning
 from layerlens.planning.goals import ACCURACY, BUDGET
 from layerlens.planning.policy import Policy, planned_for
 from layerlens.tables.registry import by_layer, table
@@ -17,6 +18,8 @@ from layerlens.trace import Trace
 def _outcome(trace: Trace, policy: Policy | None) -> tuple[Policy, pd.DataFrame]:
     if (policy := policy or planned_for(trace)) is None:
         raise NotApplicable("the run has no policy. Make one with `layerlens plan`")
+    if chance_warning(trace):
+        raise NotApplicable("the model is at chance")
     exits, labels = policy.exits(trace, "test"), trace.labels[trace.rows("test")]
     correct = np.where(labels >= 0, trace.readings("test").label_rank == 0, np.nan)
     right = correct[exits, np.arange(len(exits))]

@@ -1,11 +1,12 @@
 """The findings of an analysis in plain words. Every number is read from its tables."""
 
 import textwrap
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import numpy as np
 import pandas as pd
 
+from layerlens.planning.chance import chance_warning
 from layerlens.tables.saving import Analysis
 from layerlens.tables.text import grid
 from layerlens.tables.verdicts import certificate
@@ -160,7 +161,15 @@ def headline(trace: BaseTrace) -> str:
 def summarise(trace: BaseTrace, analysis: Analysis) -> str:
     """One screen about one run."""
     parts = [f"{trace.path}: {headline(trace)}", *_layer_grid(analysis.tables)]
+    if warning := chance_warning(trace):
+        parts.insert(0, textwrap.fill(f"WARNING: {warning}", WIDTH))
     return "\n\n".join([*parts, _paragraphs(findings(analysis.tables), analysis)])
+
+
+def chance_warnings(traces: Sequence[BaseTrace]) -> list[str]:
+    """The warning of each run that is at chance. Among several runs, it starts with the run's name."""
+    names = [f"{trace.path.name}: " if trace.path and len(traces) > 1 else "" for trace in traces]
+    return [name + warning for name, trace in zip(names, traces, strict=True) if (warning := chance_warning(trace))]
 
 
 def summarise_comparison(analysis: Analysis) -> str:
