@@ -1,39 +1,88 @@
 """Reading weights without running any code from the file, and checking that they fit."""
 
 import hashlib
-from collections.abc import Mapping
+import re
+from collections.abc import Collection, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 from layerlens.files.tensors import read_tensors
+from layerlens.progress import note
 
-NESTING_KEYS = ("state_dict", "model_state_dict", "model")
-WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+# Where a checkpoint holds several state dicts, the first of these is the model's.
+MODEL_KEYS = ("state_dict", "model_state_dict", "model", "net", "network")
+# Lightning saves the class weights of the loss function among the model's tensors.
+LOSS_WEIGHTS = re.compile(r"\w*(criterion|loss)\w*\.(pos_)?weight")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    content = read_tensors(path)
-    if isinstance(content, Mapping):
-        content = next((content[key] for key in NESTING_KEYS if isinstance(content.get(key), Mapping)), content)
-    if not isinstance(content, Mapping) or not all(isinstance(value, Tensor) for value in content.values()):
+    """The state dict in a file, alone or among the other contents of a training checkpoint.
+
+    Parameters
+    ----------
+    path
+        A safetensors file, or one that `torch.save` wrote.
+    """
+    found = _state_dicts(read_tensors(path))
+    if not found:
         raise LayerlensError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")
-    return dict(content)
+    if len(found) == 1:
+        return next(iter(found.values()))
+    for key in MODEL_KEYS:
+        if key in found:
+            note(f"Using the weights under `{key}` in {path}, not those under {some(sorted(found.keys() - {key}))}.")
+            return found[key]
+    raise LayerlensError(
+        f"{path} holds several sets of weights: {some(found)}. Save the one that you mean as a file of its own, "
+        "with torch.save(checkpoint[NAME], path)."
+    )
 
 
-def without_wrappers(weights: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """Drop the prefixes that DistributedDataParallel and torch.compile add to every name."""
-    for prefix in WRAPPER_PREFIXES:
-        if weights and all(name.startswith(prefix) for name in weights):
-            return without_wrappers({name.removeprefix(prefix): value for name, value in weights.items()})
-    return dict(weights)
+def _state_dicts(content: Any, place: str = "") -> dict[str, dict[str, Tensor]]:
+    """Every mapping of names to tensors in `content`, by the keys that lead to it."""
+    # An optimiser's state has numbers for keys.
+    if not isinstance(content, Mapping) or not content or not all(isinstance(key, str) for key in content):
+        return {}
+    if all(isinstance(value, Tensor) for value in content.values()):
+        return {place: dict(content)}
+    found = {}
+    for key, value in content.items():
+        found.update(_state_dicts(value, f"{place}/{key}" if place else key))
+    return found
+
+
+def without_wrappers(weights: Mapping[str, Tensor], expected: Collection[str] = ()) -> dict[str, Tensor]:
+    """Drop the prefixes that wrappers such as DistributedDataParallel, torch.compile and Lightning add to every name.
+
+    Parameters
+    ----------
+    weights
+        A state dict.
+    expected
+        The model's own names. Without them every shared prefix goes, even one that belongs to the model.
+    """
+    own = set(expected)
+    forms = [{name: value for name, value in weights.items() if name in own or not LOSS_WEIGHTS.fullmatch(name)}]
+    while prefix := _shared_prefix(forms[-1]):
+        forms.append({name.removeprefix(prefix): value for name, value in forms[-1].items()})
+    if not own:
+        return forms[-1]
+    return max(forms, key=lambda form: len(own & form.keys()))
+
+
+def _shared_prefix(names: Collection[str]) -> str | None:
+    prefixes = {name[: name.find(".") + 1] for name in names}
+    return prefixes.pop() if len(prefixes) == 1 else None
 
 
 def load_weights(module: nn.Module, weights: Mapping[str, Tensor], complaint: str) -> None:
+    """Load `weights` into `module`, if they are exactly its tensors. Otherwise the error opens with `complaint`."""
     expected = module.state_dict()
-    given = weights if expected.keys() & weights.keys() else without_wrappers(weights)
+    given = without_wrappers(weights, expected)
     faults = {
         "missing": [name for name in expected if name not in given and not name.endswith("num_batches_tracked")],
         "unexpected": [name for name in given if name not in expected],
