@@ -146,6 +146,7 @@ def test_more_than_two_to_the_31_logits_read_back(tmp_path, monkeypatch):
             written[size] = path
 
     monkeypatch.setattr(persistence, "write_logits", linking)
+    monkeypatch.setattr("layerlens.trace.folder.logits.require_rows", lambda *_: None)
     logits = np.broadcast_to(row, (2, 2**17 + 2, 8192))
     trace = ll.Trace(**logit_fields(logits)).save(tmp_path)
     sizes = list(trace.map_blocks(lambda _, values: values.size * (values == row).all()))

@@ -1,7 +1,9 @@
 """`figures`: writes every figure and printed table that the saved tables allow, and the report."""
 
 import io
+import os
 from collections.abc import Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -16,11 +18,20 @@ from layerlens.figures.report import render_report
 from layerlens.figures.sheets import SHEETS
 from layerlens.figures.style import styled
 from layerlens.figures.typeset import WRITERS
-from layerlens.files.access import replacing
-from layerlens.tables.saving import comparison_folder, distinct_runs, origin_of, read_tables
-from layerlens.trace import Trace, load
-from layerlens.trace.folder.derived import our_files, record_files
-from layerlens.trace.folder.runs import read_manifest
+from layerlens.planning.chance import chance_warning
+from layerlens.planning.policy import POLICY_TABLES
+from layerlens.tables.saving import comparison_folder, distinct_runs, read_tables
+from layerlens.trace import BaseTrace, Trace, load
+from layerlens.trace.folder.derived import (
+    REPORT,
+    Origin,
+    our_files,
+    publish,
+    require_free,
+    require_unchanged,
+    unchanged,
+)
+from layerlens.trace.folder.latency import CERTIFIED
 
 # With no date in them, the same tables give the same files.
 FORMATS = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -44,30 +55,71 @@ def regenerate(
     on: str | None = None,
     overwrite: bool = False,
 ) -> list[Drawn]:
-    """Draw into RUN/figures, or `output`. There, several runs get a folder each, as does their comparison."""
+    """Draw every figure, print every table and write report.html, from the tables that `analyze` saved.
+
+    Parameters
+    ----------
+    runs : path, or several
+        Run folders. Several classifiers' runs also get their comparison drawn.
+    output : path, optional
+        The folder to draw in, by default RUN/figures. In it, several runs get a folder each.
+    formats : sequence of str
+        Any of `png`, `pdf` and `svg`.
+    on : str, optional
+        Draw the tables of this transform, as saved by `analyze(run, on=...)`.
+    overwrite : bool
+        Also replace files that layerlens did not write.
+
+    Returns
+    -------
+    list of Drawn
+        What was written, per folder.
+    """
     for name in formats:
         require_choice("format", name, FORMATS)
-    paths = distinct_runs([runs] if isinstance(runs, str | Path) else runs)
-    sources = [(run, [run]) for run in paths]
-    classifiers = [run for run in paths if read_manifest(run)["task"] == Trace.TASK]
+    traces = {run: load(run) for run in distinct_runs([runs] if isinstance(runs, str | Path) else runs)}
+    sources = [(run, [run]) for run in traces]
+    classifiers = [run for run, trace in traces.items() if isinstance(trace, Trace)]
     if len(classifiers) > 1 and on is None:
         sources.append((comparison_folder(classifiers), classifiers))
     names = [home.resolve().name for home, _ in sources]
     jobs = []
     for number, (home, members) in enumerate(sources):
-        if not (tables := read_tables(home / "tables" / (on or ""), origin_of(members))):
+        origin = Origin(tuple(sorted(traces[run].id or "" for run in members)), Origin.of(members).policy)
+        if not (tables := read_tables(home / "tables" / (on or ""), origin)):
             command = " ".join(["layerlens analyze", *map(str, members), *(["--on", on] if on else [])])
             raise LayerlensError(f"{home} has no tables that are up to date. Run `{command}` first.")
         own = names[number] + (f"-{number}" if names.count(names[number]) > 1 else "")
-        folder = home / "figures" / (on or "") if output is None else Path(output, own if len(paths) > 1 else "")
-        jobs.append((names[number] + (f", {on}" if on else ""), members, tables, folder))
-    return [_write_all(*job, formats, overwrite) for job in jobs]
+        folder = home / "figures" / (on or "") if output is None else Path(output, own if len(traces) > 1 else "")
+        jobs.append((names[number] + (f", {on}" if on else ""), members, origin, tables, folder))
+    results = []
+    for title, members, origin, tables, folder in jobs:
+        drawn, files = _draw(title, [traces[run] for run in members], tables, folder, formats)
+        require_unchanged(members, origin)
+        # A run that is drawn elsewhere may be read-only, and so cannot be locked.
+        with unchanged(members, origin) if all(os.access(run, os.W_OK) for run in members) else nullcontext():
+            if not overwrite:
+                require_free(folder, files, remedy="Move it, or pass --overwrite.")
+            publish(folder, {name: (content, origin) for name, content in files.items()}, outdated=our_files(folder))
+        results.append(drawn)
+    return results
 
 
-def _write_all(
-    title: str, runs: list[Path], tables: Tables, folder: Path, formats: Sequence[str], overwrite: bool
-) -> Drawn:
+def _without_promises(tables: Tables) -> Tables:
+    """For a run at chance, whose tables may date from before that was checked."""
+    kept = {name: frame for name, frame in tables.items() if name not in POLICY_TABLES}
+    if "targets" in kept:
+        kept["targets"] = kept["targets"][kept["targets"]["policy"] != CERTIFIED]
+    return kept
+
+
+def _draw(
+    title: str, traces: Sequence[BaseTrace], tables: Tables, folder: Path, formats: Sequence[str]
+) -> tuple[Drawn, dict[str, bytes]]:
+    """What there is to write in `folder`, and the content of each file."""
     drawn, pictures, texts, ours = Drawn(folder), [], [], our_files(folder)
+    if any(map(chance_warning, traces)):
+        tables = _without_promises(tables)
     # A format that the folder already holds is drawn again, so that it is neither lost nor stale.
     formats = [kind for kind in FORMATS if kind in formats or any(name.endswith(f".{kind}") for name in ours)]
     files: dict[str, bytes] = {}
@@ -83,15 +135,8 @@ def _write_all(
         texts.append((name, entry.caption, entry.make(frame, tables)))
         files |= {f"table_{name}.{kind}": write(texts[-1][2]).encode() for kind, write in WRITERS.items()}
         drawn.tables.append(name)
-    files["report.html"] = render_report(title, list(map(load, runs)), tables, pictures, texts).encode()
-
-    if not overwrite and (foreign := [name for name in files if name not in ours and (folder / name).exists()]):
-        raise LayerlensError(f"{folder / foreign[0]} was not written by layerlens. Move it, or pass --overwrite.")
-    record_files(folder, files, origin_of(runs), outdated=ours)
-    for name, content in files.items():
-        with replacing(folder / name) as temporary:
-            temporary.write_bytes(content)
-    return drawn
+    files[REPORT] = render_report(title, traces, tables, pictures, texts).encode()
+    return drawn, files
 
 
 def _freeze_layout(figure: Figure) -> None:

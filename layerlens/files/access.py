@@ -57,9 +57,17 @@ def discard_half_written(folder: Path, pattern: str) -> None:
         temporary.unlink()
 
 
-def write_json(content: Any, path: Path) -> None:
+def in_the_way(path: Path, remedy: str = "Move it.") -> LayerlensError:
+    return LayerlensError(f"{path} is in the way: it was not written by layerlens, or has changed since. {remedy}")
+
+
+def write_bytes(content: bytes, path: Path) -> None:
     with replacing(path) as temporary:
-        temporary.write_text(json.dumps(content, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
+        temporary.write_bytes(content)
+
+
+def write_json(content: Any, path: Path) -> None:
+    write_bytes((json.dumps(content, indent=1, ensure_ascii=False) + "\n").encode(), path)
 
 
 def read_json(path: Path) -> Any:
@@ -83,10 +91,15 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
     return stored
 
 
-def write_parquet(table: pa.Table, path: Path) -> None:
+def parquet_bytes(table: pa.Table) -> bytes:
     repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
-    with replacing(path) as temporary:
-        pq.write_table(table, temporary, use_dictionary=repetitive, write_page_checksum=True)
+    stream = pa.BufferOutputStream()
+    pq.write_table(table, stream, use_dictionary=repetitive, write_page_checksum=True)
+    return stream.getvalue().to_pybytes()
+
+
+def write_parquet(table: pa.Table, path: Path) -> None:
+    write_bytes(parquet_bytes(table), path)
 
 
 def require_result_path(path: Path, overwrite: bool) -> None:
@@ -114,13 +127,19 @@ def read_parquet(path: Path, columns: list[str] | None = None, crc: int | None =
 
 
 def digest(*parts: Any) -> str:
-    """A short hash of JSON values and arrays."""
+    """A short hash of JSON values, arrays and bytes."""
     total = hashlib.sha256()
     for part in parts:
-        total.update(
-            np.ascontiguousarray(part).data if hasattr(part, "dtype") else json.dumps(part, sort_keys=True).encode()
-        )
+        if hasattr(part, "dtype"):
+            total.update(np.ascontiguousarray(part).data)
+        else:
+            total.update(part if isinstance(part, bytes) else json.dumps(part, sort_keys=True).encode())
     return total.hexdigest()[:16]
+
+
+def file_digest(path: Path) -> str:
+    with reading(path):
+        return digest(path.read_bytes())
 
 
 def require_checksum(stored: object, found: object, path: Path) -> None:

@@ -12,17 +12,15 @@ from layerlens.analysis.gate import FEATURES, gate_features, gate_score
 from layerlens.analysis.softmax import Readings
 from layerlens.display import html_card
 from layerlens.errors import LayerlensError
-from layerlens.files.access import digest, read_document, write_document
+from layerlens.files.access import digest, in_the_way, read_document, reading, write_document
 from layerlens.planning.goals import ACCURACY, MAX_DROP, Goal
 from layerlens.trace import Trace
-from layerlens.trace.folder.derived import discard_derived, record_files
-from layerlens.trace.folder.latency import replace_latency
-from layerlens.trace.folder.runs import MANIFEST, read_manifest
+from layerlens.trace.folder.derived import POLICY, discard, locked, publish, require_discardable_reports
+from layerlens.trace.folder.latency import CERTIFIED, replace_latency
+from layerlens.trace.folder.manifest import MANIFEST, read_manifest
 
 FORMAT, VERSION = "layerlens-policy", 1
-FILE = "policy.json"
-# What tables call the policy in FILE, and the tables that are about it alone.
-CERTIFIED = "certified"
+# The tables that are about the run's policy alone.
 POLICY_TABLES = ("certified", "certified_exits", "certified_classes")
 COST_WORDS = {"seconds": "measured time", "MACs": "MACs", "layers": "layers", "imported": "the imported cost"}
 
@@ -113,10 +111,27 @@ class Policy:
                 raise LayerlensError(f"The policy was planned for other {key} than this trace has. Plan it again.")
 
     def save(self, path: str | Path) -> Path:
-        """Into a run folder as policy.json, which discards the results of another policy there. Or to a file."""
+        """Write the policy as JSON, and return the file's path.
+
+        Parameters
+        ----------
+        path : str or Path
+            A file, or a folder to write policy.json in. In a run, that discards the tables, figures and latency of
+            the policy that it replaces. A file that is no policy is never replaced.
+        """
         path = _file_at(path)
-        if path.name == FILE and (path.parent / MANIFEST).exists() and not self._is_in(path):
-            _discard_results(path.parent)
+        if path.exists() and not _is_policy_file(path) and path.stat().st_size:
+            raise in_the_way(path)
+        if path.name == POLICY and (path.parent / MANIFEST).exists():
+            with locked(path.parent):
+                if not self._is_in(path):
+                    _discard_results(path.parent)
+                    self._write(path)
+        else:
+            self._write(path)
+        return path
+
+    def _write(self, path: Path) -> None:
         gates = [
             asdict(gate)
             | {
@@ -126,7 +141,6 @@ class Policy:
             for gate in self.gates
         ]
         write_document({"promise": self.promise, **asdict(self), "gates": gates}, path, FORMAT, VERSION)
-        return path
 
     def _is_in(self, path: Path) -> bool:
         with suppress(LayerlensError):
@@ -158,19 +172,26 @@ class Policy:
 
 def _file_at(path: str | Path) -> Path:
     path = Path(path).expanduser()
-    return path / FILE if path.is_dir() else path
+    return path / POLICY if path.is_dir() else path
+
+
+def _is_policy_file(path: Path) -> bool:
+    """A damaged one counts too, so that planning again mends it."""
+    with reading(path):
+        return path.is_file() and f'"{FORMAT}"'.encode() in path.read_bytes()
 
 
 def _discard_results(run: Path) -> None:
     origin = read_manifest(run)["id"]
-    discard_derived(run, ["figures"])
-    record_files(run / "tables", [], origin, outdated=[f"{name}.parquet" for name in POLICY_TABLES])
+    require_discardable_reports(run)
+    discard(run / "figures")
+    publish(run / "tables", {}, outdated=[f"{name}.parquet" for name in POLICY_TABLES])
     replace_latency(run, origin, {"policy": CERTIFIED})
 
 
 def planned_for(trace: Trace) -> Policy | None:
     """The run's own policy, if it has one that was planned on its present trace."""
-    if trace.path is None or not (trace.path / FILE).exists():
+    if trace.path is None or not _is_policy_file(trace.path / POLICY):
         return None
     policy = Policy.load(trace.path)
     return policy if policy.bound_to["trace"] == trace.id else None

@@ -9,18 +9,17 @@ from pathlib import Path
 from typing import Any
 
 import pandas as pd
+import pyarrow as pa
 
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
-from layerlens.files.access import digest, read_parquet, write_result
+from layerlens.files.access import parquet_bytes, read_parquet
 from layerlens.planning.policy import POLICY_TABLES, Policy
 from layerlens.tables.comparison import COMPARISONS
 from layerlens.tables.registry import GROUPS, TABLES, Omissions, listed
 from layerlens.trace import RegressionTrace, Trace, load
-from layerlens.trace.folder.derived import current_files, record_files
-from layerlens.trace.folder.runs import MANIFEST, read_manifest
+from layerlens.trace.folder.derived import COMPARISON, Origin, our_files, publish, require_free, unchanged
+from layerlens.trace.folder.manifest import MANIFEST
 from layerlens.trace.predictors import TRANSFORMS
-
-COMPARISON = "comparison"
 
 
 @dataclass(frozen=True)
@@ -46,7 +45,8 @@ def analyze(
     trace = load(run) if isinstance(run, str | Path) else run
     if trace.path is None or trace.id is None:
         raise LayerlensError("This trace has no run folder. Save it first, or call the functions of layerlens.tables.")
-    folder, origin = trace.path / "tables" / (on or ""), trace.id
+    home, folder = trace.path, trace.path / "tables" / (on or "")
+    origin = Origin((trace.id,), Origin.of([home]).policy)
     for group in (groups := listed(only, GROUPS)):
         require_choice("analysis", group, GROUPS)
     taken = {name: inspect.signature(table.compute).parameters for name, table in TABLES.items()}
@@ -61,9 +61,12 @@ def analyze(
         for name, table in wanted.items()
         if table.applies(trace)
     }
+    require_free(folder, map(_file_name, jobs))
     if isinstance(trace, Trace):
         _read_together(trace, (transform for name in jobs for transform in wanted[name].reads), options)
-    analysis = _compute_and_save(jobs, folder, origin, wanted)
+    analysis = _compute(jobs, folder)
+    with unchanged([home], origin if wanted.keys() & POLICY_TABLES else origin.without_policy()):
+        _save(analysis, origin, replaced=wanted)
     if isinstance(trace, RegressionTrace):
         tried = {wanted[name].group for name in jobs}
         analysis.left_out.update({group: "it is for classifiers" for group in groups if group not in tried})
@@ -91,16 +94,24 @@ def compare(traces: Sequence[Trace]) -> Analysis:
             "Only saved runs have a place for their comparison. Call tables.compare_policies directly."
         )
     jobs = {name: partial(function, traces) for name, function in COMPARISONS.items()}
-    return _compute_and_save(jobs, comparison_folder(runs) / "tables", origin_of(runs), jobs)
+    origin = Origin(tuple(sorted(trace.id or "" for trace in traces)))
+    analysis = _compute(jobs, comparison_folder(runs) / "tables")
+    with unchanged(runs, origin):
+        _save(analysis, origin, replaced=jobs)
+    return analysis
 
 
 def save_policy(policy: Policy, trace: Trace) -> dict[str, pd.DataFrame]:
     """Write RUN/policy.json, and its tables."""
     assert trace.path
     assert trace.id
-    policy.save(trace.path)
     jobs = {name: partial(TABLES[name].compute, trace, policy) for name in POLICY_TABLES if len(trace.rows("test"))}
-    return _compute_and_save(jobs, trace.path / "tables", trace.id, POLICY_TABLES).tables
+    analysis = _compute(jobs, trace.path / "tables")
+    with unchanged([trace.path], Origin((trace.id,))):
+        require_free(analysis.folder, map(_file_name, jobs))
+        policy.save(trace.path)
+        _save(analysis, Origin.of([trace.path]), replaced=POLICY_TABLES)
+    return analysis.tables
 
 
 def distinct_runs(runs: Sequence[str | Path]) -> list[Path]:
@@ -117,14 +128,11 @@ def comparison_folder(runs: Sequence[Path]) -> Path:
     return folder
 
 
-def origin_of(runs: Sequence[Path]) -> str:
-    ids = sorted(read_manifest(run)["id"] for run in runs)
-    return ids[0] if len(ids) == 1 else digest(ids)
+def _file_name(table: str) -> str:
+    return f"{table}.parquet"
 
 
-def _compute_and_save(
-    jobs: Mapping[str, Callable[[], pd.DataFrame]], folder: Path, origin: str, replaced: Iterable[str]
-) -> Analysis:
+def _compute(jobs: Mapping[str, Callable[[], pd.DataFrame]], folder: Path) -> Analysis:
     omissions, tables = Omissions(), {}
     for name, compute in jobs.items():
         with omissions.attempt(name):
@@ -132,13 +140,22 @@ def _compute_and_save(
             omissions.update(tables[name].attrs.get("left_out", {}))
     if not tables and omissions:
         raise NotApplicable(f"Nothing could be computed: {next(iter(omissions.values()))}.")
-    for name, frame in tables.items():
-        frame.attrs["trace"] = origin
-        write_result(frame, folder / f"{name}.parquet", overwrite=True)
-    record_files(folder, [f"{name}.parquet" for name in tables], origin, [f"{name}.parquet" for name in replaced])
     return Analysis(tables, dict(omissions), folder)
 
 
-def read_tables(folder: Path, origin: str) -> dict[str, pd.DataFrame]:
-    """The saved tables that came from `origin`, and no stale ones."""
-    return {file.stem: read_parquet(file).to_pandas() for file in current_files(folder, origin)}
+def _save(analysis: Analysis, origin: Origin, replaced: Iterable[str]) -> None:
+    """Write the tables. Those that are `replaced` but no longer apply go, as do those of other traces."""
+    files = {}
+    for name, frame in analysis.tables.items():
+        frame.attrs["trace"] = "+".join(origin.traces)
+        content = parquet_bytes(pa.Table.from_pandas(frame, preserve_index=False))
+        files[_file_name(name)] = content, origin if name in POLICY_TABLES else origin.without_policy()
+    require_free(analysis.folder, files)
+    others = [name for name, made_from in our_files(analysis.folder).items() if made_from.traces != origin.traces]
+    publish(analysis.folder, files, outdated=[*map(_file_name, replaced), *others])
+
+
+def read_tables(folder: Path, present: Origin) -> dict[str, pd.DataFrame]:
+    """The saved tables that came from the `present` trace and policy, and no stale ones."""
+    files = [folder / name for name, origin in our_files(folder).items() if origin.holds_in(present)]
+    return {file.stem: read_parquet(file).to_pandas() for file in files}

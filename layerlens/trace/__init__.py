@@ -4,7 +4,7 @@ from pathlib import Path
 
 from layerlens.trace.base import BaseTrace
 from layerlens.trace.classification import Trace
-from layerlens.trace.folder.runs import read_manifest
+from layerlens.trace.folder.manifest import read_manifest
 from layerlens.trace.regression import RegressionTrace
 
 __all__ = ["BaseTrace", "RegressionTrace", "Trace", "load"]

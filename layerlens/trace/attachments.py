@@ -9,10 +9,7 @@ import pyarrow as pa
 
 from layerlens.files.access import write_parquet
 from layerlens.files.arrays import read_arrays, write_arrays
-from layerlens.trace.folder.runs import read_part
-
-THUMBNAILS = "thumbnails.parquet"
-LAPLACE = "laplace.safetensors"
+from layerlens.trace.folder.manifest import LAPLACE, THUMBNAILS, read_part
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,8 @@ from layerlens.display import html_card
 from layerlens.errors import NotApplicable, require_choice
 from layerlens.files.access import digest, write_parquet
 from layerlens.trace.folder.logits import SPLITS
-from layerlens.trace.folder.runs import SAMPLES, present_manifest, writing_run
+from layerlens.trace.folder.manifest import SAMPLES, present_manifest
+from layerlens.trace.folder.runs import writing_run
 
 Value = TypeVar("Value")
 

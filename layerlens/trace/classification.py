@@ -20,8 +20,8 @@ from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.base import BaseTrace
 from layerlens.trace.construction import logit_fields, prediction_fields
 from layerlens.trace.folder.logits import Block
+from layerlens.trace.folder.manifest import MANIFEST, SAMPLES, present_manifest, read_part
 from layerlens.trace.folder.predictions import tidy
-from layerlens.trace.folder.runs import MANIFEST, SAMPLES, present_manifest, read_part
 from layerlens.trace.outputs import Order
 from layerlens.trace.persistence import stored_outputs, write_outputs
 from layerlens.trace.predictors import BlockFunction, Pointwise

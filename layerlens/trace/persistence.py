@@ -15,8 +15,8 @@ from layerlens.files.access import digest
 from layerlens.files.arrays import read_arrays, write_arrays
 from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
 from layerlens.trace.folder.logits import Block, open_logits, parts_of, write_logits
+from layerlens.trace.folder.manifest import present_manifest
 from layerlens.trace.folder.predictions import read_predictions, write_predictions
-from layerlens.trace.folder.runs import present_manifest
 
 if TYPE_CHECKING:
     from layerlens.trace.classification import Trace
@@ -82,13 +82,13 @@ def stored_outputs(run: Path, manifest: dict[str, Any], samples: pa.Table, split
         if present_manifest(run)["id"] != manifest["id"]:
             raise LayerlensError(f"{run} has changed since it was loaded. Load it again.")
         rows = np.flatnonzero(split == name)
-        return Readings(*read_predictions(run, manifest, Readings._fields, rows))
+        return Readings(*read_predictions(run, manifest, samples["sample_id"], Readings._fields, rows))
 
     baseline = [samples[name].to_numpy() for name in samples.column_names if name.startswith("baseline_")]
     return {
         "labels": samples["label"].to_numpy(),
         "classes": tuple(manifest["classes"]),
-        "blocks": open_logits(run, parts, split, *widths) if parts else (),
+        "blocks": open_logits(run, parts, samples["sample_id"], split, *widths) if parts else (),
         "raw": manifest["raw"],
         "baseline": Baseline(*baseline) if baseline else None,
         "posterior": partial(Posterior.read, run) if manifest["has_posterior"] else None,

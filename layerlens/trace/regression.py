@@ -9,8 +9,8 @@ import pyarrow as pa
 
 from layerlens.files.access import digest
 from layerlens.trace.base import BaseTrace
+from layerlens.trace.folder.manifest import SAMPLES, read_part
 from layerlens.trace.folder.predictions import read_predictions, tidy, write_predictions
-from layerlens.trace.folder.runs import SAMPLES, read_part
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -59,7 +59,9 @@ class RegressionTrace(BaseTrace):
     @classmethod
     def open(cls, run: Path, manifest: dict[str, Any]) -> Self:
         samples = read_part(run, manifest, SAMPLES)
-        mean, variance = read_predictions(run, manifest, ("mean", "variance"), np.arange(len(samples)))
+        mean, variance = read_predictions(
+            run, manifest, samples["sample_id"], ("mean", "variance"), np.arange(len(samples))
+        )
         return cls(
             **cls._stored_fields(run, manifest, samples),
             targets=samples["target"].to_numpy(),

@@ -13,6 +13,7 @@ import pyarrow.parquet as pq
 from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError
 from layerlens.files.access import Damaged, reading, replacing
+from layerlens.trace.folder.manifest import KEYS, require_rows
 
 BLOCK_VALUES = 1 << 21
 BLOCK_SAMPLES = 2048
@@ -85,16 +86,17 @@ def _row_group(ids: pa.Array, logits: np.ndarray, schema: pa.Schema) -> pa.Table
     return pa.table(columns, schema=schema)
 
 
-def open_logits(run: Path, parts: Iterable[str], split: np.ndarray, layers: int, classes: int) -> tuple[Block, ...]:
+def open_logits(
+    run: Path, parts: Iterable[str], ids: pa.ChunkedArray, split: np.ndarray, layers: int, classes: int
+) -> tuple[Block, ...]:
     blocks = []
     for name in SPLITS:
         rows, start = np.flatnonzero(split == name), 0
-        for part in (_Part(run / part) for part in parts if Path(part).name.startswith(name)):
+        for part in (_Part(run / part, ids, layers, classes) for part in parts if Path(part).name.startswith(name)):
             for group in range(part.metadata.num_row_groups):
                 count = part.metadata.row_group(group).num_rows // layers
-                blocks.append(
-                    Block(name, rows[start : start + count], partial(part.read, group, (layers, count, classes)))
-                )
+                its_rows = rows[start : start + count]
+                blocks.append(Block(name, its_rows, partial(part.read, group, its_rows)))
                 start += count
         if start != len(rows):
             files = ", ".join(part for part in parts if Path(part).name.startswith(name))
@@ -108,15 +110,21 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 class _Part:
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, ids: pa.ChunkedArray, layers: int, classes: int) -> None:
+        self.path, self.ids, self.layers, self.classes = path, ids, layers, classes
         with reading(path):
-            self.path, self.metadata, self.identity = path, pq.read_metadata(path), _identity(path)
+            self.metadata, self.identity = pq.read_metadata(path), _identity(path)
             self.sums = (self.metadata.metadata or {}).get(SUMS, b"").decode().split()
 
-    def read(self, group: int, shape: tuple[int, int, int]) -> np.ndarray:
+    def read(self, group: int, rows: np.ndarray) -> np.ndarray:
+        shape = (self.layers, len(rows), self.classes)
         with reading(self.path):
             if _identity(self.path) != self.identity:
                 raise LayerlensError(f"{self.path} has changed since the run was loaded. Load it again.")
+            with pq.ParquetFile(self.path, metadata=self.metadata, page_checksum_verification=True) as parquet:
+                keys = parquet.read_row_group(group, KEYS, use_threads=False)
+            layer = np.repeat(np.arange(self.layers), len(rows))
+            require_rows(keys, self.ids.take(np.tile(rows, self.layers)), layer, self.path)
             values = self._tail(group, prod(shape))
             return (self._decoded(group) if values is None else values).reshape(shape)
 

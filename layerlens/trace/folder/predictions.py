@@ -10,7 +10,7 @@ import pyarrow as pa
 from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError
 from layerlens.files.access import write_parquet
-from layerlens.trace.folder.runs import read_part
+from layerlens.trace.folder.manifest import KEYS, read_part, require_rows
 
 PART_ROWS = 1 << 20
 
@@ -34,15 +34,22 @@ def write_predictions(run: Path, samples: pa.Table, per_layer: Mapping[str, np.n
     return parts
 
 
-def read_predictions(run: Path, manifest: dict[str, Any], columns: Sequence[str], rows: np.ndarray) -> list[np.ndarray]:
-    """The named columns as (layers, samples), for the samples at `rows`."""
-    pieces, start, shape = [], 0, (len(manifest["layers"]), manifest["samples"])
+def read_predictions(
+    run: Path, manifest: dict[str, Any], ids: pa.ChunkedArray, columns: Sequence[str], rows: np.ndarray
+) -> list[np.ndarray]:
+    """The named columns as (layers, samples), for the samples at `rows` of all `ids`."""
+    pieces, start, layers = [], 0, len(manifest["layers"])
     for part in manifest["parts"]["predictions"]:
-        table = read_part(run, manifest, part, list(columns))
-        count = len(table) // shape[0]
+        # A checksum already vouches for the order of the rows, but the earliest runs have none.
+        keys = [] if part in manifest.get("crcs", {}) else KEYS
+        table = read_part(run, manifest, part, [*keys, *columns])
+        count = len(table) // layers
+        if keys:
+            sample, layer = np.divmod(np.arange(count * layers), layers)
+            require_rows(table, ids.take(start + sample), layer, run / part)
         inside = rows[slice(*np.searchsorted(rows, [start, start + count]))] - start
         pieces.append([table[name].to_numpy().reshape(count, -1).take(inside, axis=0).T for name in columns])
         start += count
-    if start != shape[1]:
-        raise LayerlensError(f"{run / 'predictions'} holds {start:,} samples, not {shape[1]:,}.")
+    if start != len(ids):
+        raise LayerlensError(f"{run / 'predictions'} holds {start:,} samples, not {len(ids):,}.")
     return [np.ascontiguousarray(np.concatenate(column, axis=1)) for column in zip(*pieces, strict=True)]

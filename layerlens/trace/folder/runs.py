@@ -8,56 +8,37 @@ from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-import pyarrow as pa
 from filelock import FileLock, Timeout
 
 from layerlens.errors import LayerlensError
-from layerlens.files.access import (
-    Damaged,
-    discard_half_written,
-    read_document,
-    read_json,
-    read_parquet,
-    write_document,
-    write_json,
+from layerlens.files.access import Damaged, discard_half_written, in_the_way, write_document, write_json
+from layerlens.trace.folder.derived import discard_results_of_trace, locked, require_discardable_reports
+from layerlens.trace.folder.latency import LATENCY, latency_rows
+from layerlens.trace.folder.manifest import (
+    FORMAT,
+    LAPLACE,
+    MANIFEST,
+    SAMPLES,
+    THUMBNAILS,
+    UNFINISHED,
+    VERSION,
+    listed_files,
+    present_manifest,
+    unfinished_work,
 )
-from layerlens.trace.folder.derived import discard_derived
 
-FORMAT = "layerlens-trace"
-VERSION = 1
-MANIFEST = "manifest.json"
-UNFINISHED = "unfinished.json"
-SAMPLES = "samples.parquet"
 LOCK = ".lock"
 STAGING = ".staging"
+NUMBERED = "[0-9]" * 5 + ".parquet"
 TRACE_FILES = (
     SAMPLES,
-    "predictions/part-[0-9]*.parquet",
-    "logits/cal-[0-9]*.parquet",
-    "logits/test-[0-9]*.parquet",
-    "thumbnails.parquet",
-    "laplace.safetensors",
+    f"predictions/part-{NUMBERED}",
+    f"logits/cal-{NUMBERED}",
+    f"logits/test-{NUMBERED}",
+    THUMBNAILS,
+    LAPLACE,
 )
 RESERVED = (MANIFEST, "features", "heads", "corrupted", *TRACE_FILES)
-
-
-def read_manifest(run: Path) -> dict[str, Any]:
-    """Of a run that is complete. An earlier trace does not count while a command has work left there."""
-    if (run / UNFINISHED).exists():
-        command = read_json(run / UNFINISHED)["command"]
-        raise LayerlensError(f"{run} is unfinished. Run the same `layerlens {command}` again to finish it.")
-    return present_manifest(run)
-
-
-def present_manifest(run: Path) -> dict[str, Any]:
-    if not (run / MANIFEST).exists():
-        raise LayerlensError(f"There is no run at {run}. Make one with `layerlens extract` or `layerlens import`.")
-    return read_document(run / MANIFEST, FORMAT, VERSION)
-
-
-def read_part(run: Path, manifest: dict[str, Any], name: str, columns: list[str] | None = None) -> pa.Table:
-    """One of a run's Parquet files, other than the logits."""
-    return read_parquet(run / name, columns, manifest.get("crcs", {}).get(name))
 
 
 class RunWriter:
@@ -72,8 +53,8 @@ class RunWriter:
 
     def begin(self, settings: dict[str, Any]) -> None:
         """Mark the run as unfinished. Unfinished work under other `settings` is only given up on request."""
-        if (self.run / UNFINISHED).exists() and not self.present and any(self.run.glob("features/*/*")):
-            begun = read_json(self.run / UNFINISHED)
+        begun = unfinished_work(self.run)
+        if begun and not self.present and any(self.run.glob("features/*/*")):
             self.require_same(begun | begun["settings"], {"command": self.command} | settings)
         write_json({"command": self.command, "settings": settings}, self.run / UNFINISHED)
 
@@ -92,31 +73,48 @@ class RunWriter:
                 "Choose another folder, or pass --overwrite to replace it."
             )
 
+    def require_replaceable(self) -> None:
+        """Call it once the trace is known to change, so that a refusal comes before the work and not at `commit`."""
+        require_discardable_reports(self.run)
+        if self.present and not self.overwrite and latency_rows(self.run):
+            raise LayerlensError(
+                f"{self.run / 'tables' / LATENCY} has latencies that were measured for the present trace, and would be "
+                "lost with it. Choose another folder, or pass --overwrite to discard them."
+            )
+
     def abandon(self) -> None:
         """The present trace no longer counts, so the run is unfinished until the next commit."""
-        (self.run / MANIFEST).unlink(missing_ok=True)
+        with locked(self.run):
+            self.require_replaceable()
+            discard_results_of_trace(self.run, self.present["id"] if self.present else None)
+            (self.run / MANIFEST).unlink(missing_ok=True)
         self.present = None
 
     def commit(self, staging: Path, manifest: dict[str, Any]) -> None:
-        if not self.present or self.present["id"] != manifest["id"]:
-            discard_derived(self.run)
+        """Replace the run's trace by the staged one. Tables and figures stay only if its content is the same."""
         narrow = sorted(set(staging.rglob("*.parquet")) - set(staging.glob("logits/*")))
         crcs = {file.relative_to(staging).as_posix(): zlib.crc32(file.read_bytes()) for file in narrow}
-        self.abandon()
-        for pattern in TRACE_FILES:
-            for old in self.run.glob(pattern):
-                old.unlink()
-            for new in staging.glob(pattern):
-                target = self.run / new.relative_to(staging)
-                target.parent.mkdir(exist_ok=True)
-                new.replace(target)
-        write_document(manifest | {"crcs": crcs}, self.run / MANIFEST, FORMAT, VERSION)
+        with locked(self.run):
+            _require_only_listed_files(self.run, self.present)
+            if not self.present or self.present["id"] != manifest["id"]:
+                self.abandon()
+            (self.run / MANIFEST).unlink(missing_ok=True)
+            for pattern in TRACE_FILES:
+                for old in self.run.glob(pattern):
+                    old.unlink()
+                for new in staging.glob(pattern):
+                    target = self.run / new.relative_to(staging)
+                    target.parent.mkdir(exist_ok=True)
+                    new.replace(target)
+            write_document(manifest | {"crcs": crcs}, self.run / MANIFEST, FORMAT, VERSION)
         self.present = present_manifest(self.run)
 
 
 @contextmanager
 def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
     """Refuse a second writer. The system frees the lock when its holder dies."""
+    if lock.is_file() and lock.stat().st_size:
+        raise in_the_way(lock)
     held = FileLock(lock, timeout=0)
     try:
         lock.parent.mkdir(parents=True, exist_ok=True)
@@ -133,12 +131,15 @@ def exclusive(lock: Path, guarded: Path) -> Iterator[None]:
 
 @contextmanager
 def writing_run(run: Path, command: str, overwrite: bool) -> Iterator[RunWriter]:
-    was_unfinished = (run / UNFINISHED).exists()
-    ours = was_unfinished or (run / MANIFEST).exists()
-    if not ours and (taken := [path for pattern in RESERVED for path in run.glob(pattern)]):
-        raise LayerlensError(f"{taken[0]} is in the way, and is not part of a run. Choose another folder.")
+    """The right to write a run, unless another process has it or something of the user's is in the way."""
+    was_unfinished = unfinished_work(run) is not None
+    if not was_unfinished:
+        reserved = (UNFINISHED, STAGING) if (run / MANIFEST).exists() else (UNFINISHED, STAGING, *RESERVED)
+        if taken := [path for pattern in reserved for path in run.glob(pattern)]:
+            raise LayerlensError(f"{taken[0]} is in the way, and is not part of a run. Choose another folder.")
     with exclusive(run / LOCK, run):
         writer = RunWriter(run, command, overwrite)
+        _require_only_listed_files(run, writer.present)
         for name in (MANIFEST, UNFINISHED):
             discard_half_written(run, name)
         try:
@@ -148,6 +149,13 @@ def writing_run(run: Path, command: str, overwrite: bool) -> Iterator[RunWriter]
                 _tidy_if_complete(run)
             raise
         _tidy_if_complete(run)
+
+
+def _require_only_listed_files(run: Path, manifest: dict[str, Any] | None) -> None:
+    if manifest:
+        found = {path.relative_to(run).as_posix() for pattern in TRACE_FILES for path in run.glob(pattern)}
+        if unlisted := found - listed_files(manifest):
+            raise in_the_way(run / min(unlisted))
 
 
 def _tidy_if_complete(run: Path) -> None:
