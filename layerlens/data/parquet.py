@@ -10,55 +10,61 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from layerlens.analysis.inputs import UNLABELLED, as_labels
-from layerlens.data.source import Record, Source, class_order
+from layerlens.data.answers import Answers, no_answers
+from layerlens.data.features import feature_columns, require_columns, row_ids
+from layerlens.data.source import Record, Source
 from layerlens.errors import LayerlensError
 from layerlens.files.access import reading
-from layerlens.limits import require_within_limit
 
-LABEL_COLUMNS = ("label", "labels", "fine_label", "class", "target", "y")
-ID_COLUMNS = ("id", "sample_id", "index")
 READ_ROWS = 256
 
 
-def open_parquet(
-    files: Sequence[Path], root: Path, label: str | None, target: str | None, columns: list[str] | None
-) -> Source:
-    """`label` names the class column; `target` names a numeric one instead, for regression.
-
-    `columns` are the features to read, by default all that are numeric.
-    """
-    with reading(files[0]):
-        schema = pq.read_schema(files[0])
-    answer = _answer_column(schema, target or label, files[0])
+def open_parquet(root: Path, files: Sequence[str], answers: Answers, columns: list[str] | None) -> Source:
+    """`files` are the shards of one table, relative to `root`. `columns` are by default all that are numeric."""
+    paths = [root / file for file in files]
+    schema = _schema(paths[0])
+    declared = _declared_classes(schema)
+    answer = answers.column(schema.names, paths[0], list(declared))
     images = [field.name for field in schema if _is_image(field.type)]
     if len(images) > 1:
-        raise LayerlensError(f"{files[0]} has several image columns ({', '.join(images)}). Keep one.")
-    inputs = images or columns or _feature_columns(schema, answer, files[0])
-    counts, answers = [], []
-    for file in files:
-        with reading(file), pq.ParquetFile(file) as parquet:
-            if missing := set(filter(None, [*inputs, answer])) - set(parquet.schema_arrow.names):
-                raise LayerlensError(f"{file} lacks the column {min(missing)!r}, which the other data has.")
-            counts.append(parquet.metadata.num_rows)
-            blank = pd.Series(UNLABELLED, range(counts[-1]))
-            answers.append(parquet.read([answer]).column(0).to_pandas() if answer else blank)
+        raise LayerlensError(f"{paths[0]} has several image columns ({', '.join(images)}). Keep one.")
+    inputs = images or columns or feature_columns(schema.names, _numeric_columns(schema), answer, answers, paths[0])
+    shards = []
+    for path in paths:
+        with reading(path), pq.ParquetFile(path) as parquet:
+            require_columns([*inputs, answer], parquet.schema_arrow.names, path)
+            if answer:
+                shards.append(parquet.read([answer]).column(0).to_pandas().rename(answer))
+            else:
+                shards.append(no_answers(parquet.metadata.num_rows))
+    counts = [len(shard) for shard in shards]
     if not sum(counts):
-        raise LayerlensError(f"{files[0]} holds no rows.")
-    values = pd.concat(answers, ignore_index=True)
-    labels, classes = (_targets(values, target), None) if target else _labels(values, _names(schema, answer))
-    names = [file.relative_to(root).as_posix() for file in files]
-    ids = [f"{name}#{row}" for name, count in zip(names, counts, strict=True) for row in range(count)]
+        raise LayerlensError(f"{paths[0]} holds no rows.")
+    labels, classes = answers.read(pd.concat(shards, ignore_index=True), declared.get(answer or ""))
     return Source(
-        name=str(files[0]),
+        name=str(paths[0]),
         kind="images" if images else "features",
-        ids=np.array(ids, object),
+        ids=row_ids(files, counts),
         labels=labels,
         classes=classes,
-        read_rows=partial(_read_rows, files, counts, inputs),
-        rows=np.arange(len(ids)),
+        read_rows=partial(_read_rows, paths, counts, inputs),
+        rows=np.arange(sum(counts)),
         columns=None if images else inputs,
     )
+
+
+def holds_inputs(file: Path) -> bool:
+    """Whether the file has images or measurements of its own, and so is more than a list of image files."""
+    schema = _schema(file)
+    if any(_is_image(field.type) for field in schema):
+        return True
+    measurements = [name for name in _numeric_columns(schema) if not pa.types.is_integer(schema.field(name).type)]
+    return file.stem != "metadata" and bool(set(measurements) - set(Answers().fitting(measurements)))
+
+
+def _schema(file: Path) -> pa.Schema:
+    with reading(file):
+        return pq.read_schema(file)
 
 
 def _is_image(kind: pa.DataType) -> bool:
@@ -67,58 +73,21 @@ def _is_image(kind: pa.DataType) -> bool:
     return pa.types.is_binary(kind) or pa.types.is_large_binary(kind)
 
 
-def _answer_column(schema: pa.Schema, wanted: str | None, file: Path) -> str | None:
-    if wanted in schema.names:
-        return wanted
-    found = [name for name in schema.names if name.lower() in ((wanted.lower(),) if wanted else LABEL_COLUMNS)]
-    if not wanted and not found:
-        found = [name for name in schema.names if _names(schema, name)]
-    if len(found) > 1 or (wanted and not found):
-        raise LayerlensError(
-            f"Cannot tell which column of {file} holds the answers{f': none is {wanted!r}' if wanted else ''}. "
-            f"Name one of {', '.join(schema.names)} with --label, or with --target for regression."
-        )
-    return found[0] if found else None
-
-
-def _feature_columns(schema: pa.Schema, answer: str | None, file: Path) -> list[str]:
+def _numeric_columns(schema: pa.Schema) -> list[str]:
     def is_numeric(kind: pa.DataType) -> bool:
         kind = kind.value_type if pa.types.is_nested(kind) and hasattr(kind, "value_type") else kind
         return pa.types.is_integer(kind) or pa.types.is_floating(kind) or pa.types.is_boolean(kind)
 
     index = (schema.pandas_metadata or {}).get("index_columns", [])
-    columns = [
-        field.name
-        for field in schema
-        if is_numeric(field.type) and field.name not in (answer, *index) and field.name.lower() not in ID_COLUMNS
-    ]
-    if not columns:
-        raise LayerlensError(f"{file} has no image column and no numeric features, only {', '.join(schema.names)}.")
-    return columns
+    return [field.name for field in schema if is_numeric(field.type) and field.name not in index]
 
 
-def _names(schema: pa.Schema, column: str | None) -> list[str] | None:
+def _declared_classes(schema: pa.Schema) -> dict[str, list[str]]:
+    """The class names that `datasets` stores, by column."""
     info = json.loads((schema.metadata or {}).get(b"huggingface", b"{}")).get("info", {})
-    feature = info.get("features", {}).get(column)
-    return feature.get("names") if isinstance(feature, dict) else None
-
-
-def _labels(values: pd.Series, names: list[str] | None) -> tuple[np.ndarray, tuple[str, ...]]:
-    if isinstance(values.dtype, pd.CategoricalDtype):
-        values = values.astype(object).infer_objects()
-    if not pd.api.types.is_numeric_dtype(values):
-        text = values.map(str, na_action="ignore")
-        classes = class_order(set(text.dropna()))
-        return pd.Index(classes).get_indexer(text).astype(np.int64), classes
-    labels = as_labels(values.to_numpy(float, na_value=np.nan), None, len(names) if names else None)
-    require_within_limit("classes", int(labels.max()) + 1)
-    return labels, tuple(names or map(str, range(labels.max() + 1)))
-
-
-def _targets(values: pd.Series, name: str) -> np.ndarray:
-    if not pd.api.types.is_numeric_dtype(values) or np.isinf(values).any():
-        raise LayerlensError(f"The target column {name!r} must hold finite numbers. For classes, use --label.")
-    return values.to_numpy(float, na_value=np.nan)
+    features = info.get("features", {})
+    described = {name: features[name] for name in schema.names if isinstance(features.get(name), dict)}
+    return {name: feature["names"] for name, feature in described.items() if feature.get("names")}
 
 
 def _read_rows(files: Sequence[Path], counts: list[int], columns: list[str], rows: np.ndarray) -> Iterator[Record]:
