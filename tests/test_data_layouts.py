@@ -101,13 +101,21 @@ def test_a_split_word_in_a_class_name_is_no_split(tmp_path, classes):
     assert_labels_fit_images(open_data(tmp_path)[0], 6, classes)
 
 
-@pytest.mark.parametrize(("first", "second"), [("2019", "2020"), ("", "copy")])
+@pytest.mark.parametrize(("first", "second"), [("2019", "2020"), ("", "copy"), ("north/images", "south/images")])
 def test_folders_that_repeat_their_subfolders_are_never_classes(tmp_path, first, second):
     write_classes(tmp_path / first)
     write_classes(tmp_path / second)
     with pytest.raises(LayerlensError, match=r"both hold the folders a, b, c.*--test"):
         open_data(tmp_path)
     assert_labels_fit_images(open_data(tmp_path / second)[0], 6)
+
+
+def test_folds_are_no_classes(tmp_path):
+    for folder in ("fold1/train", "fold1/test", "fold2/train", "fold2/test"):
+        write_classes(tmp_path / folder)
+    with pytest.raises(LayerlensError, match="both hold the folders test, train"):
+        open_data(tmp_path)
+    assert_labels_fit_images(open_data(tmp_path / "fold2")[1], 6)
 
 
 # Splits in the names of tables
@@ -124,6 +132,7 @@ def test_folders_that_repeat_their_subfolders_are_never_classes(tmp_path, first,
         ("train", "test", "unsupervised"),
         ("default/train/0000 default/train/0001", "default/test/0000", "default/validation/0000"),
         ("train/year=1/part-0 train/year=2/part-0", "test/year=1/part-0", ""),
+        ("train_0.snappy train_1.snappy", "test_0.snappy", ""),
         ("validation", "test", ""),
     ],
 )

@@ -1,10 +1,12 @@
 """Tables of numeric features: which columns they are, and how they are read from CSV and JSON lines."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
+import pyarrow as pa
 
 from layerlens.data.answers import Answers, no_answers
 from layerlens.data.source import Source
@@ -77,6 +79,9 @@ def open_text_features(root: Path, files: Sequence[str], answers: Answers, colum
 
 def _numbers(column: pd.Series, file: Path) -> np.ndarray | None:
     """As float32, with a row for each cell, which may hold a list. None for a column of text."""
+    # Arrow is much faster than what follows, and enough for plain numbers.
+    with suppress(pa.ArrowInvalid):
+        return np.asarray(pa.array(column).cast(pa.float32()))[:, None]
     cells = column.fillna("").astype(str).str.lower()
     if cells.str.startswith("[").all():
         items = cells.str.strip("[] ").str.split(r"[,\s]+", regex=True)

@@ -135,7 +135,10 @@ def _holds_splits_in_each_class(folder: ImageFolder) -> bool:
     names = {name for subfolder in classes for name in subfolder.subfolders}
     if len(names) < 2 or not all(split_name(name).is_bare for name in names):
         return False
-    return all(subfolder.subfolders for subfolder in classes)
+    # In `fold1/train/cat`, the classes come after the splits.
+    splits = [split for subfolder in classes for split in subfolder.subfolders.values()]
+    has_inner_classes = any(len(_unwrapped(split).subfolders) > 1 for split in splits)
+    return all(subfolder.subfolders for subfolder in classes) and not has_inner_classes
 
 
 def _repeat(first: set[str], second: set[str]) -> bool:
@@ -146,7 +149,8 @@ def _repeat(first: set[str], second: set[str]) -> bool:
 
 def _refuse_repeated_subfolders(parent: ImageFolder) -> None:
     # The parent takes part too, because archives often hold a second copy of the data set inside the first.
-    nested = [folder for folder in (parent, *parent.subfolders.values()) if len(folder.subfolders) > 1]
+    folders = [parent, *map(_unwrapped, parent.subfolders.values())]
+    nested = [folder for folder in folders if len(folder.subfolders) > 1]
     subfolder_names = [(folder.path, set(folder.subfolders)) for folder in nested]
     for (first, first_names), (second, second_names) in combinations(subfolder_names, 2):
         if _repeat(first_names, second_names):

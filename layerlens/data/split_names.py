@@ -16,6 +16,7 @@ SHARD_NUMBER = re.compile(
     rf"[-_.]\d+-of-\d+.*|(^|[-_.])(part|shard|chunk|batch)[-_.]?\d+.*|(^|[-_.]|(?P<word>{'|'.join(SPLIT_WORDS)}))\d+$",
     re.IGNORECASE,
 )
+COMPRESSION = re.compile(r"\.(gz|gzip|snappy|zstd)\b")
 RUN_TOGETHER = re.compile(rf"\b({'|'.join(SPLIT_WORDS)})(set|data|images|labels)\b")
 
 
@@ -62,7 +63,7 @@ def shard_group(file: str) -> str:
     Files with no split word in their path have the group "".
     """
     path = PurePosixPath(file)
-    stem = PurePosixPath(path.name.removesuffix(".gz")).stem
+    stem = PurePosixPath(COMPRESSION.sub("", path.name)).stem
     unnumbered = SHARD_NUMBER.sub(r"\g<word>", stem)
     names = [*path.parent.parts, unnumbered if split_name(unnumbered).word else stem]
     while names and not split_name(names[-1]).word:
