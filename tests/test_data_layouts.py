@@ -145,6 +145,12 @@ def test_each_parquet_file_is_used_for_what_it_is_or_named(tmp_path, capsys, tra
     assert named.partition(". To use")[0] == ", ".join(f"`{file}`" for file in unused)
 
 
+def test_a_lone_test_part_is_not_both_main_and_held_out(tmp_path):
+    write_features(tmp_path / "table", "test.parquet")
+    write_classes(tmp_path / "images" / "test")
+    assert [open_data(tmp_path / name)[1] for name in ("table", "images")] == [None, None]
+
+
 def test_variants_of_a_test_set_are_not_merged(tmp_path, capsys):
     write_features(tmp_path, "test-0.parquet", "test_corrupted-0.parquet")
     main, held_out = open_data(tmp_path)
@@ -359,6 +365,12 @@ def test_features_in_text(tmp_path, name, text):
     source, _ = open_data(tmp_path / name)
     assert np.array(list(source.records())).tolist() == [[1.5, 2, 1], [-3, 40, 0]]
     assert (source.ids.tolist(), source.classes) == ([f"{name}#0", f"{name}#1"], ("a", "b"))
+
+
+@pytest.mark.parametrize("values", [[1, 2], [0.5, 1.5]])
+def test_parquet_features_may_say_which_image_they_came_from(tmp_path, values):
+    pd.DataFrame({"filename": ["a.jpg", "b.jpg"], "x": values, "label": [0, 1]}).to_parquet(tmp_path / "a.parquet")
+    assert open_data(tmp_path / "a.parquet")[0].columns == ["x"]
 
 
 def test_lists_as_labels_must_be_one_hot(tmp_path):

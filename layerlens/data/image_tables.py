@@ -104,12 +104,17 @@ def read_image_table(root: Path, file: str, images: Callable[[], ImageFolder]) -
                 )
             rows = table.drop(columns=column).set_axis(pd.Index(found))
             return ImageTable(path, split, rows[rows.index.notna()])
-        if has_suffix and len(table.columns) <= MANY_COLUMNS:
+        if has_suffix and not _may_hold_features(table):
             raise LayerlensError(
                 f"{path} names images, such as {names.iloc[0]}, but none is in {root} or below it. "
                 "Give a folder that holds both the table and the images, or write the images' paths in the table."
             )
     return None
+
+
+def _may_hold_features(table: pd.DataFrame) -> bool:
+    numeric = [name for name in table.select_dtypes("number") if plain(name) not in ALIASES["labels"]]
+    return len(table.columns) > MANY_COLUMNS or not all(map(is_id, numeric))
 
 
 def _starts_with_an_image(header: list[str]) -> bool:

@@ -33,7 +33,7 @@ def choose(path: Path, parts: list[Part], columns: list[str] | None) -> tuple[So
     if training is None:
         return _choose_without_training_part(path, parts, columns)
     main = training.open(columns)
-    candidates = _held_out_parts(path, parts, training.split)
+    candidates = _held_out_parts(path, [part for part in parts if part is not training], training.split)
     if not candidates:
         _name_unused(path, parts, training)
         return main, None
