@@ -57,11 +57,14 @@ def _is_clearly_below(lead: float, variance: float, other_lead: float) -> bool:
 
 def _renamed(prediction: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """The predictions, with each class renamed to the commonest label of the samples that it was predicted for."""
-    renamed = prediction.copy()
-    order = np.argsort(prediction)
-    for rows in np.split(order, np.flatnonzero(np.diff(prediction[order])) + 1):
-        names, counts = np.unique(labels[rows], return_counts=True)
-        # A label that leads by only one sample would vouch for itself.
-        if counts.max() > 1 and (counts >= counts.max() - 1).sum() == 1:
-            renamed[rows] = names[counts.argmax()]
-    return renamed
+    classes = max(prediction.max(), labels.max()) + 1
+    pairs, counts = np.unique(prediction * classes + labels, return_counts=True)
+    predicted, label = np.divmod(pairs, classes)
+    most = np.zeros(classes, int)
+    np.maximum.at(most, predicted, counts)
+    # A label must lead by two samples, or a sample would vouch for its own label.
+    is_close = counts >= most[predicted] - 1
+    leads = is_close & (counts > 1) & (np.bincount(predicted[is_close], minlength=classes)[predicted] == 1)
+    new_name = np.arange(classes)
+    new_name[predicted[leads]] = label[leads]
+    return new_name[prediction]
