@@ -1,5 +1,7 @@
 import json
+import shutil
 import tempfile
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -146,7 +148,6 @@ def test_more_than_two_to_the_31_logits_read_back(tmp_path, monkeypatch):
             written[size] = path
 
     monkeypatch.setattr(persistence, "write_logits", linking)
-    monkeypatch.setattr("layerlens.trace.folder.logits.require_rows", lambda *_: None)
     logits = np.broadcast_to(row, (2, 2**17 + 2, 8192))
     trace = ll.Trace(**logit_fields(logits)).save(tmp_path)
     sizes = list(trace.map_blocks(lambda _, values: values.size * (values == row).all()))
@@ -155,10 +156,31 @@ def test_more_than_two_to_the_31_logits_read_back(tmp_path, monkeypatch):
 
 
 def test_row_groups_are_copied_from_their_page_and_decoded_only_if_that_fails(arrays, trace, tmp_path, monkeypatch):
-    saved = trace.save(tmp_path)
-    with monkeypatch.context() as patch:
-        patch.delattr("layerlens.trace.folder.logits._Part._decoded")
-        np.testing.assert_array_equal(saved.logits(), arrays[0])
+    saved, decoded, read = trace.save(tmp_path), set(), pq.ParquetFile.read_row_group
+
+    def recording(file, group, columns, **options):
+        decoded.update(columns)
+        return read(file, group, columns, **options)
+
+    monkeypatch.setattr(pq.ParquetFile, "read_row_group", recording)
+    np.testing.assert_array_equal(saved.logits(), arrays[0])
+    assert "logits" not in decoded
     part = tmp_path / "logits/cal-00000.parquet"
     pq.write_table(pq.read_table(part), part, compression="zstd")
     np.testing.assert_array_equal(ll.load(tmp_path).logits(), arrays[0])
+    assert "logits" in decoded
+
+
+def test_logits_that_were_edited_in_place_are_refused(trace, tmp_path):
+    frame = pd.read_parquet(part := trace.save(tmp_path).path / "logits/cal-00000.parquet")
+    frame.assign(logits=[row[::-1] for row in frame["logits"]]).to_parquet(part)
+    with pytest.raises(ll.LayerlensError, match=r"cal-00000\.parquet is damaged or was edited"):
+        ll.load(tmp_path).logits()
+
+
+def test_a_flipped_bit_in_the_logits_of_version_1_is_noticed(tmp_path):
+    run = shutil.copytree(Path(__file__).parent / "fixtures/v1/run", tmp_path / "run")
+    part, first = run / "logits/cal-00000.parquet", ll.load(run).logits("cal")[0, 0].tobytes()
+    part.write_bytes(part.read_bytes().replace(first, flip_a_bit(first)))
+    with pytest.raises(ll.LayerlensError, match=r"cal-00000\.parquet"):
+        ll.load(run).logits()

@@ -94,7 +94,7 @@ def read_document(path: Path, kind: str, version: int) -> dict[str, Any]:
 def parquet_bytes(table: pa.Table) -> bytes:
     repetitive = [field.name for field in table.schema if not pa.types.is_floating(field.type)]
     stream = pa.BufferOutputStream()
-    pq.write_table(table, stream, use_dictionary=repetitive, write_page_checksum=True)
+    pq.write_table(table, stream, use_dictionary=repetitive)
     return stream.getvalue().to_pybytes()
 
 
@@ -118,7 +118,7 @@ def write_result(frame: Any, path: Path, overwrite: bool) -> None:
 
 
 def read_parquet(path: Path, columns: list[str] | None = None, crc: int | None = None) -> pa.Table:
-    """`crc` is the whole file's. Parquet's own checksums leave out its page headers and its footer."""
+    """`crc` is the whole file's. Without one, Parquet's page checksums are checked, where the file has them."""
     with reading(path):
         content = path.read_bytes()
         if crc is not None:

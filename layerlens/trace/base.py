@@ -1,5 +1,6 @@
 """What classification and regression traces share: samples, layers, costs, provenance, saving."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
 from dataclasses import asdict, dataclass, field
@@ -84,6 +85,9 @@ class BaseTrace(ABC):
         """Write the files into a staging folder, and return their manifest."""
         write_parquet(self._samples(), folder / SAMPLES)
         described, checksum = self._write_outputs(folder)
+        crcs = described.pop("crcs", {})
+        for file in sorted([*folder.glob("*.parquet"), *folder.glob("predictions/*.parquet")]):
+            crcs[file.relative_to(folder).as_posix()] = zlib.crc32(file.read_bytes())
         described |= {"task": self.TASK, "layers": self.layers, "costs": asdict(self.costs)}
         identity = digest(described, checksum, self.ids.tolist(), self.split == "cal")
         times = self.times and asdict(self.times)
@@ -95,6 +99,7 @@ class BaseTrace(ABC):
             "times": times,
             "provenance": written,
             "settings": {},
+            "crcs": crcs,
         }
 
     def _samples(self) -> pa.Table:

@@ -2,6 +2,7 @@
 
 import zlib
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -58,10 +59,10 @@ def _is_written(part: Path) -> bool:
 
 def write_outputs(trace: "Trace", keys: pa.Table, known: Readings | None, folder: Path) -> tuple[dict[str, Any], str]:
     write_parts(trace, folder, known)
-    readings, checksums = known or Readings.empty(len(trace.layers), len(trace)), []
+    readings, checksums = known or Readings.empty(len(trace.layers), len(trace)), {}
     for name, blocks in (logits := parts_of(trace.blocks)).items():
         receipt = read_arrays(_receipt(folder / name))
-        checksums += receipt.pop("checksums").tolist()
+        checksums[name] = receipt.pop("checksums").tolist()
         readings.assign(np.s_[:, np.concatenate([block.rows for block in blocks])], Readings(**receipt))
     parts = {"logits": list(logits)}
     parts["predictions"] = write_predictions(folder, keys, readings._asdict())
@@ -69,14 +70,13 @@ def write_outputs(trace: "Trace", keys: pa.Table, known: Readings | None, folder
         trace.posterior().write(folder)
     if trace.thumbnails:
         write_thumbnails(trace.thumbnails(), folder)
-    described = {"classes": trace.classes, "raw": trace.raw, "parts": parts}
+    described = {"classes": trace.classes, "raw": trace.raw, "parts": parts, "crcs": checksums}
     described |= {"has_posterior": bool(trace.posterior), "has_thumbnails": bool(trace.thumbnails)}
-    return described, digest(sorted(checksums), trace.labels, readings.prediction, readings.confidence)
+    return described, digest(sorted(chain(*checksums.values())), trace.labels, readings.prediction, readings.confidence)
 
 
 def stored_outputs(run: Path, manifest: dict[str, Any], samples: pa.Table, split: np.ndarray) -> dict[str, Any]:
     """The fields of a Trace, each read from disk when it is first used."""
-    parts, widths = manifest["parts"]["logits"], (len(manifest["layers"]), len(manifest["classes"]))
 
     def readings(name: str) -> Readings:
         if present_manifest(run)["id"] != manifest["id"]:
@@ -88,7 +88,7 @@ def stored_outputs(run: Path, manifest: dict[str, Any], samples: pa.Table, split
     return {
         "labels": samples["label"].to_numpy(),
         "classes": tuple(manifest["classes"]),
-        "blocks": open_logits(run, parts, samples["sample_id"], split, *widths) if parts else (),
+        "blocks": open_logits(run, manifest, samples["sample_id"], split) if manifest["parts"]["logits"] else (),
         "raw": manifest["raw"],
         "baseline": Baseline(*baseline) if baseline else None,
         "posterior": partial(Posterior.read, run) if manifest["has_posterior"] else None,

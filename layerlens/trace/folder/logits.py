@@ -1,10 +1,12 @@
 """RUN/logits: raw float32 logits. A row group holds every layer of a few samples of one split."""
 
+import zlib
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from math import prod
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -12,7 +14,7 @@ import pyarrow.parquet as pq
 
 from layerlens.analysis.parallel import spans
 from layerlens.errors import LayerlensError
-from layerlens.files.access import Damaged, reading, replacing
+from layerlens.files.access import Damaged, reading, replacing, require_checksum
 from layerlens.trace.folder.manifest import KEYS, require_rows
 
 BLOCK_VALUES = 1 << 21
@@ -20,7 +22,13 @@ BLOCK_SAMPLES = 2048
 BLOCKS_PER_PART = 16
 # pyarrow starts a new page after this many rows.
 PAGE_ROWS = 20_000
-SUMS = b"layerlens-sums"
+ONE_PLAIN_PAGE = {
+    "compression": "none",
+    "use_dictionary": False,
+    "write_statistics": KEYS,
+    "data_page_size": 1 << 30,
+    "write_batch_size": 1 << 16,
+}
 SPLITS = ("cal", "test")
 
 LOGITS = pa.field("logits", pa.list_(pa.field("element", pa.float32(), nullable=False)), nullable=False)
@@ -60,19 +68,10 @@ def parts_of(blocks: Sequence[Block]) -> dict[str, list[Block]]:
 
 def write_logits(path: Path, ids: pa.Array, blocks: Iterable[tuple[Block, np.ndarray]]) -> None:
     schema = pa.schema([("sample_id", ids.type), ("layer", pa.int32()), LOGITS])
-    plain = {"compression": "none", "use_dictionary": False, "write_statistics": ["sample_id", "layer"]}
-    plain |= {"data_page_size": 1 << 30, "write_batch_size": 1 << 16, "write_page_checksum": True}
-    with replacing(path) as temporary, pq.ParquetWriter(temporary, schema, **plain) as writer:
-        sums = []
+    with replacing(path) as temporary, pq.ParquetWriter(temporary, schema, **ONE_PLAIN_PAGE) as writer:
         for block, logits in blocks:
             group = _row_group(ids.take(block.rows), logits, schema)
             writer.write_table(group, row_group_size=len(group))
-            sums.append(_word_sum(logits))
-        writer.add_key_value_metadata({SUMS: " ".join(sums)})
-
-
-def _word_sum(logits: np.ndarray) -> str:
-    return str(logits.view(np.uint32).sum(dtype=np.uint32))
 
 
 def _row_group(ids: pa.Array, logits: np.ndarray, schema: pa.Schema) -> pa.Table:
@@ -86,21 +85,19 @@ def _row_group(ids: pa.Array, logits: np.ndarray, schema: pa.Schema) -> pa.Table
     return pa.table(columns, schema=schema)
 
 
-def open_logits(
-    run: Path, parts: Iterable[str], ids: pa.ChunkedArray, split: np.ndarray, layers: int, classes: int
-) -> tuple[Block, ...]:
+def open_logits(run: Path, manifest: dict[str, Any], ids: pa.ChunkedArray, split: np.ndarray) -> tuple[Block, ...]:
     blocks = []
     for name in SPLITS:
         rows, start = np.flatnonzero(split == name), 0
-        for part in (_Part(run / part, ids, layers, classes) for part in parts if Path(part).name.startswith(name)):
+        files = [file for file in manifest["parts"]["logits"] if Path(file).name.startswith(name)]
+        for part in (_Part(run, file, manifest, ids) for file in files):
             for group in range(part.metadata.num_row_groups):
-                count = part.metadata.row_group(group).num_rows // layers
+                count = part.metadata.row_group(group).num_rows // part.layers
                 its_rows = rows[start : start + count]
                 blocks.append(Block(name, its_rows, partial(part.read, group, its_rows)))
                 start += count
         if start != len(rows):
-            files = ", ".join(part for part in parts if Path(part).name.startswith(name))
-            raise Damaged(f"{run} has {len(rows):,} {name} samples, but there are {start:,} in {files}.")
+            raise Damaged(f"{run} has {len(rows):,} {name} samples, but there are {start:,} in {', '.join(files)}.")
     return tuple(blocks)
 
 
@@ -110,38 +107,39 @@ def _identity(path: Path) -> tuple[int, int]:
 
 
 class _Part:
-    def __init__(self, path: Path, ids: pa.ChunkedArray, layers: int, classes: int) -> None:
-        self.path, self.ids, self.layers, self.classes = path, ids, layers, classes
-        with reading(path):
-            self.metadata, self.identity = pq.read_metadata(path), _identity(path)
-            self.sums = (self.metadata.metadata or {}).get(SUMS, b"").decode().split()
+    """One file of logits. A run from version 1 has no `crcs` for it, but has Parquet's page checksums."""
+
+    def __init__(self, run: Path, name: str, manifest: dict[str, Any], ids: pa.ChunkedArray) -> None:
+        self.path, self.ids, self.crcs = run / name, ids, manifest.get("crcs", {}).get(name)
+        self.layers, self.classes = len(manifest["layers"]), len(manifest["classes"])
+        self.verified: set[int] = set()
+        with reading(self.path):
+            self.metadata, self.identity = pq.read_metadata(self.path), _identity(self.path)
 
     def read(self, group: int, rows: np.ndarray) -> np.ndarray:
         shape = (self.layers, len(rows), self.classes)
         with reading(self.path):
             if _identity(self.path) != self.identity:
                 raise LayerlensError(f"{self.path} has changed since the run was loaded. Load it again.")
-            with pq.ParquetFile(self.path, metadata=self.metadata, page_checksum_verification=True) as parquet:
-                keys = parquet.read_row_group(group, KEYS, use_threads=False)
-            layer = np.repeat(np.arange(self.layers), len(rows))
-            require_rows(keys, self.ids.take(np.tile(rows, self.layers)), layer, self.path)
-            values = self._tail(group, prod(shape))
-            return (self._decoded(group) if values is None else values).reshape(shape)
+            if self.crcs and group < len(self.crcs):
+                values = self._copied(group, prod(shape))
+                if group in self.verified or zlib.crc32(values.data) == self.crcs[group]:
+                    self.verified.add(group)
+                    return values.reshape(shape)
+            return self._decoded(group, rows).reshape(shape)
 
-    def _tail(self, group: int, count: int) -> np.ndarray | None:
-        """A row group in one plain page ends with its floats, and copying those is five times faster than decoding.
-
-        Their recorded sum shows whether that holds, and whether they are undamaged.
-        """
-        column = self.metadata.row_group(group).column(2)
+    def _copied(self, group: int, count: int) -> np.ndarray:
+        """A row group in one plain page ends with its floats, and copying those is three times faster than decoding."""
+        column = self.metadata.row_group(group).column(self.metadata.num_columns - 1)
         start = column.data_page_offset + column.total_compressed_size - 4 * count
-        if group >= len(self.sums) or start < 0:
-            return None
-        values = np.fromfile(self.path, np.float32, count, offset=start)
-        return values if _word_sum(values) == self.sums[group] else None
+        return np.fromfile(self.path, np.float32, count, offset=max(start, 0))
 
-    def _decoded(self, group: int) -> np.ndarray:
+    def _decoded(self, group: int, rows: np.ndarray) -> np.ndarray:
         with pq.ParquetFile(self.path, metadata=self.metadata, page_checksum_verification=True) as parquet:
-            return (
-                parquet.read_row_group(group, [LOGITS.name], use_threads=False).column(0).chunk(0).flatten().to_numpy()
-            )
+            table = parquet.read_row_group(group, [*KEYS, LOGITS.name], use_threads=False)
+        layer = np.repeat(np.arange(self.layers), len(rows))
+        require_rows(table, self.ids.take(np.tile(rows, self.layers)), layer, self.path)
+        values = table[LOGITS.name].chunk(0).flatten().to_numpy()
+        if self.crcs:
+            require_checksum(self.crcs[group : group + 1], [zlib.crc32(values)], self.path)
+        return values

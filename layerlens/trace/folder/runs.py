@@ -2,7 +2,6 @@
 
 import shutil
 import uuid
-import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
@@ -92,8 +91,6 @@ class RunWriter:
 
     def commit(self, staging: Path, manifest: dict[str, Any]) -> None:
         """Replace the run's trace by the staged one. Tables and figures stay only if its content is the same."""
-        narrow = sorted(set(staging.rglob("*.parquet")) - set(staging.glob("logits/*")))
-        crcs = {file.relative_to(staging).as_posix(): zlib.crc32(file.read_bytes()) for file in narrow}
         with locked(self.run):
             _require_only_listed_files(self.run, self.present)
             if not self.present or self.present["id"] != manifest["id"]:
@@ -106,7 +103,7 @@ class RunWriter:
                     target = self.run / new.relative_to(staging)
                     target.parent.mkdir(exist_ok=True)
                     new.replace(target)
-            write_document(manifest | {"crcs": crcs}, self.run / MANIFEST, FORMAT, VERSION)
+            write_document(manifest, self.run / MANIFEST, FORMAT, VERSION)
         self.present = present_manifest(self.run)
 
 
