@@ -108,7 +108,19 @@ def prediction_sets(
 ) -> PredictionSets | PredictionIntervals:
     """Sets of classes, or intervals for a regression trace, that should hold the truth 1 - alpha of the time.
 
-    `sequences` is how many independent `avcs` sequences a regression interval intersects.
+    Parameters
+    ----------
+    trace : Trace or RegressionTrace
+        The sets are fitted on its `cal` samples.
+    method : str
+        `nested`, `avcs`, `raps` or `raps-intersected`. For regression, `nested`, `avcs`, `bayes` or
+        `bayes-intersected`.
+    alpha : float
+        The share of samples whose truth may be missed.
+    sequences : int
+        How many independent `avcs` sequences a regression interval intersects.
+    seed : int
+        Decides the methods' random draws.
     """
     conformal.require_level(alpha)
     if isinstance(trace, RegressionTrace):

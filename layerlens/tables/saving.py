@@ -38,9 +38,22 @@ def analyze(
     on: str | None = None,
     **options: Any,
 ) -> Analysis:
-    """Write RUN/tables, or with `on` the tables of that transform of the trace into RUN/tables/ON.
+    """Compute the tables that apply to a run, and write them to RUN/tables.
 
-    Each of `options`, such as `bins` or `alpha`, goes to the tables that take it.
+    Parameters
+    ----------
+    run : path, or a saved trace
+    only : str, or several, optional
+        Any of the groups `calibration`, `decisions`, `policies`, `anytime` and `sets`. By default, all.
+    on : str, optional
+        A transform of the trace, such as `scaled`. Its tables go to RUN/tables/ON.
+    **options
+        Each, such as `bins` or `alpha`, goes to the tables that take it.
+
+    Returns
+    -------
+    Analysis
+        The tables by name, and the reasons for those that were left out.
     """
     trace = load(run) if isinstance(run, str | Path) else run
     if trace.path is None or trace.id is None:
@@ -87,7 +100,13 @@ def _read_together(trace: Trace, transforms: Iterable[str], options: Mapping[str
 
 
 def compare(traces: Sequence[Trace]) -> Analysis:
-    """Write the tables that compare saved runs, into a folder named `comparison` beside the first."""
+    """Write the tables that compare saved runs, into a folder named `comparison` beside the first.
+
+    Parameters
+    ----------
+    traces : sequence of Trace
+        Saved runs of classifiers. Those that differ only in their seed are averaged.
+    """
     runs = [trace.path for trace in traces if trace.path]
     if len(runs) < len(traces):
         raise LayerlensError(

@@ -65,12 +65,24 @@ class BaseTrace(ABC):
             raise NotApplicable(f"the trace has no {'labelled ' if labelled else ''}`{split}` samples")
         return rows
 
+    def costs_in(self, unit: str | None = None) -> Costs:
+        """The measured times, unless the trace has none or `unit` asks for its other costs."""
+        return self.times if self.times and unit in (None, "time", self.times.unit) else self.costs
+
     def relative_costs(self, evaluated: tuple[int, ...] | None = None) -> np.ndarray:
         """The cost of leaving at each exit, as a fraction of the plain model's."""
         return self.costs.at_exits(evaluated) / self.costs.plain
 
     def save(self, run: str | Path, *, overwrite: bool = False) -> Self:
-        """Write the trace to a run folder, and return it as read from there."""
+        """Write the trace to a run folder, and return it as read from there.
+
+        Parameters
+        ----------
+        run : str or Path
+            The folder, which is made if need be.
+        overwrite : bool
+            Replace another trace in it, and discard that one's tables and figures.
+        """
         with writing_run(Path(run).expanduser(), "import", overwrite) as writer:
             writer.begin({})
             manifest = self.stage(staging := writer.staging(self.resume_key))

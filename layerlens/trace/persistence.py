@@ -4,7 +4,7 @@ import zlib
 from functools import partial
 from itertools import chain
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -15,15 +15,13 @@ from layerlens.errors import LayerlensError
 from layerlens.files.access import digest
 from layerlens.files.arrays import read_arrays, write_arrays
 from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
+from layerlens.trace.blockwise import BlockwiseTrace
 from layerlens.trace.folder.logits import Block, open_logits, parts_of, write_logits
 from layerlens.trace.folder.manifest import present_manifest
 from layerlens.trace.folder.predictions import read_predictions, write_predictions
 
-if TYPE_CHECKING:
-    from layerlens.trace.classification import Trace
 
-
-def write_parts(trace: "Trace", folder: Path, known: Readings | None = None, share: slice = slice(None)) -> None:
+def write_parts(trace: BlockwiseTrace, folder: Path, known: Readings | None = None, share: slice = slice(None)) -> None:
     """Those of a `share` of the logits' files that `folder` lacks.
 
     Each is followed by a receipt, with its readings and checksums. Unless the readings are `known`, they are
@@ -57,7 +55,9 @@ def _is_written(part: Path) -> bool:
     return part.exists() and _receipt(part).exists()
 
 
-def write_outputs(trace: "Trace", keys: pa.Table, known: Readings | None, folder: Path) -> tuple[dict[str, Any], str]:
+def write_outputs(
+    trace: BlockwiseTrace, keys: pa.Table, known: Readings | None, folder: Path
+) -> tuple[dict[str, Any], str]:
     write_parts(trace, folder, known)
     readings, checksums = known or Readings.empty(len(trace.layers), len(trace)), {}
     for name, blocks in (logits := parts_of(trace.blocks)).items():

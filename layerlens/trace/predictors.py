@@ -1,9 +1,8 @@
-"""The transforms of a trace. Each is a method of Trace, and gives a lazy trace of that predictor."""
+"""The transforms of a trace. Each gives a lazy trace of that predictor."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import TYPE_CHECKING, Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -11,101 +10,108 @@ from layerlens.analysis import transforms
 from layerlens.analysis.inputs import as_array
 from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError, NotApplicable
+from layerlens.trace.blockwise import BlockFunction, BlockwiseTrace, Pointwise
 from layerlens.trace.folder.logits import Block
-
-if TYPE_CHECKING:
-    from layerlens.trace.classification import Trace
 
 TRANSFORMS = ("scaled", "product", "caching", "ensemble", "laplace")
 
-# Takes the logits of a block and its rows in the trace.
-BlockFunction = Callable[[np.ndarray, np.ndarray], np.ndarray]
-# Takes the logits of the first few layers, and their Laplace variances.
-Pointwise = Callable[[np.ndarray, Any], np.ndarray]
 
+class TransformableTrace(BlockwiseTrace):
+    def scaled(self) -> Self:
+        """Each layer divided by its temperature."""
+        inverse = np.array([1 / fit.temperature for fit in self.temperatures()], np.float32)[:, None, None]
+        return self._pointwise(("scaled",), lambda z, _: z * inverse[: len(z)], raw=self.raw)
 
-def _transformed(trace: "Trace", name: str, apply: BlockFunction, **changes: Any) -> "Trace":
-    """A lazy trace whose logits are `apply(logits, rows)`, block by block."""
+    def product(self, weights: Any = None, *, clip: float | None = None, softplus: bool = False) -> Self:
+        """Product anytime: at each layer, the product of the positive logits so far.
 
-    def read(block: Block) -> np.ndarray:
-        return apply(block.read(), block.rows)
+        Parameters
+        ----------
+        weights : float, or one per layer, optional
+            The power of each layer's factor. By default exit j of E has j / E; the slides use all ones.
+        clip : float, optional
+            An upper limit on each logit.
+        softplus : bool
+            Make logits positive by softplus, not ReLU.
+        """
+        self.require_raw("the product")
+        depth = len(self.layers)
+        powers = np.arange(1, depth + 1) / depth if weights is None else as_array(weights).astype(float)
+        if powers.shape not in ((), (1,), (depth,)) or not (powers > 0).all() or not (clip is None or clip > 0):
+            raise LayerlensError(f"The product takes one weight or {depth}, and a clip, all above 0.")
+        powers, all_dead = np.broadcast_to(powers, depth), np.zeros((depth, len(self)), bool)
 
-    trace.require_logits()
-    blocks = tuple(replace(block, read=partial(read, block)) for block in trace.blocks)
-    provenance = trace.provenance | {"transforms": [*trace.provenance.get("transforms", []), name]}
-    unstored: dict[str, Any] = (
-        dict.fromkeys(("posterior", "known_readings", "pointwise", "path", "id", "resume_key"))
-        | {"raw": False}
-        | changes
-    )
-    return replace(trace, blocks=blocks, provenance=provenance, transform=apply, **unstored)
+        def apply(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            combined, all_dead[:, rows] = transforms.product(logits, powers, clip, softplus)
+            return combined
 
+        result = self.cached(("product", *powers, clip, softplus), lambda: self._transformed("product", apply))
+        result.cached("fell back", lambda: all_dead)
+        return result
 
-def _pointwise(
-    trace: "Trace", key: tuple[Any, ...], apply: Pointwise, variance: np.ndarray | None = None, **changes: Any
-) -> "Trace":
-    def of_block(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        return apply(logits, None if variance is None else variance[:, rows])
+    def fell_back(self, split: str) -> np.ndarray:
+        """Where, in (layers, samples), a product found every class dead and used the plain softmax."""
+        self.readings(split)
+        return self.cached("fell back", lambda: np.zeros((len(self.layers), len(self)), bool))[:, self.rows(split)]
 
-    return trace.cached(key, lambda: _transformed(trace, key[0], of_block, pointwise=apply, **changes))
+    def caching(self) -> Self:
+        """At each layer, the most confident exit so far."""
 
+        def known(split: str) -> Readings:
+            own = self.readings(split)
+            return own.select((transforms.most_confident_exit(own.confidence), np.arange(own.confidence.shape[1])))
 
-def scaled(trace: "Trace") -> "Trace":
-    """Each layer divided by its temperature."""
-    inverse = np.array([1 / fit.temperature for fit in trace.temperatures()], np.float32)[:, None, None]
-    return _pointwise(trace, ("scaled",), lambda z, _: z * inverse[: len(z)], raw=trace.raw)
+        make = partial(self._transformed, "caching", lambda z, _: transforms.caching(z), known_readings=known)
+        return self.cached("caching", make)
 
+    def ensemble(self) -> Self:
+        """The model-internal ensemble: the mean probabilities so far, weighted by cumulative cost."""
+        weights = np.maximum(self.relative_costs(), 1e-12)
+        return self._pointwise(("ensemble",), lambda z, _: transforms.ensemble(z, weights[: len(z)]))
 
-def product(trace: "Trace", weights: Any = None, *, clip: float | None = None, softplus: bool = False) -> "Trace":
-    """Product anytime. By default exit j of E has the weight j / E; the slides use all ones."""
-    trace.require_raw("the product")
-    depth = len(trace.layers)
-    powers = np.arange(1, depth + 1) / depth if weights is None else as_array(weights).astype(float)
-    if powers.shape not in ((), (1,), (depth,)) or not (powers > 0).all() or not (clip is None or clip > 0):
-        raise LayerlensError(f"The product takes one weight or {depth}, and a clip, all above 0.")
-    powers, all_dead = np.broadcast_to(powers, depth), np.zeros((depth, len(trace)), bool)
+    def laplace(self, *, draws: int = 50, temperature: float = 1.0, seed: int = 0) -> Self:
+        """The Laplace predictive of each exit's last linear layer.
 
-    def apply(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
-        combined, all_dead[:, rows] = transforms.product(logits, powers, clip, softplus)
-        return combined
+        Parameters
+        ----------
+        draws : int
+            How many samples of the posterior to average.
+        temperature : float
+            Divides the sampled logits.
+        seed : int
+            Decides the draws.
+        """
+        if self.posterior is None:
+            raise NotApplicable(self.provenance.get("no_laplace", "it needs the posterior that `extract` stores"))
+        if draws < 1 or not temperature > 0:
+            raise LayerlensError(f"Laplace needs draws and a temperature above 0, not {draws} and {temperature}.")
+        posterior = self.posterior()
+        noise = np.random.default_rng(seed).standard_normal((draws, len(self.classes)), np.float32)
+        directions = noise @ posterior.factor.swapaxes(1, 2)
 
-    result = trace.cached(("product", *powers, clip, softplus), lambda: _transformed(trace, "product", apply))
-    result.cached("fell back", lambda: all_dead)
-    return result
+        apply = partial(transforms.laplace, directions=directions, temperature=temperature)
+        return self._pointwise(("laplace", draws, temperature, seed), apply, posterior.variance)
 
+    def _transformed(self, name: str, apply: BlockFunction, **changes: Any) -> Self:
+        """A lazy trace whose logits are `apply(logits, rows)`, block by block."""
 
-def fell_back(trace: "Trace", split: str) -> np.ndarray:
-    """Where, in (layers, samples), a product found every class dead and used the plain softmax."""
-    trace.readings(split)
-    return trace.cached("fell back", lambda: np.zeros((len(trace.layers), len(trace)), bool))[:, trace.rows(split)]
+        def read(block: Block) -> np.ndarray:
+            return apply(block.read(), block.rows)
 
+        self.require_logits()
+        blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
+        provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
+        unstored: dict[str, Any] = (
+            dict.fromkeys(("posterior", "known_readings", "pointwise", "path", "id", "resume_key"))
+            | {"raw": False}
+            | changes
+        )
+        return replace(self, blocks=blocks, provenance=provenance, transform=apply, **unstored)
 
-def caching(trace: "Trace") -> "Trace":
-    """At each layer, the most confident exit so far."""
+    def _pointwise(
+        self, key: tuple[Any, ...], apply: Pointwise, variance: np.ndarray | None = None, **changes: Any
+    ) -> Self:
+        def of_block(logits: np.ndarray, rows: np.ndarray) -> np.ndarray:
+            return apply(logits, None if variance is None else variance[:, rows])
 
-    def known(split: str) -> Readings:
-        own = trace.readings(split)
-        return own.select((transforms.most_confident_exit(own.confidence), np.arange(own.confidence.shape[1])))
-
-    make = partial(_transformed, trace, "caching", lambda z, _: transforms.caching(z), known_readings=known)
-    return trace.cached("caching", make)
-
-
-def ensemble(trace: "Trace") -> "Trace":
-    """The model-internal ensemble: the mean probabilities so far, weighted by cumulative cost."""
-    weights = np.maximum(trace.relative_costs(), 1e-12)
-    return _pointwise(trace, ("ensemble",), lambda z, _: transforms.ensemble(z, weights[: len(z)]))
-
-
-def laplace(trace: "Trace", *, draws: int = 50, temperature: float = 1.0, seed: int = 0) -> "Trace":
-    """The Laplace predictive of each exit's last linear layer."""
-    if trace.posterior is None:
-        raise NotApplicable(trace.provenance.get("no_laplace", "it needs the posterior that `extract` stores"))
-    if draws < 1 or not temperature > 0:
-        raise LayerlensError(f"Laplace needs draws and a temperature above 0, not {draws} and {temperature}.")
-    posterior = trace.posterior()
-    noise = np.random.default_rng(seed).standard_normal((draws, len(trace.classes)), np.float32)
-    directions = noise @ posterior.factor.swapaxes(1, 2)
-
-    apply = partial(transforms.laplace, directions=directions, temperature=temperature)
-    return _pointwise(trace, ("laplace", draws, temperature, seed), apply, posterior.variance)
+        return self.cached(key, lambda: self._transformed(key[0], of_block, pointwise=apply, **changes))
