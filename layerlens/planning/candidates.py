@@ -6,9 +6,9 @@ from functools import cache, cached_property
 import numpy as np
 
 from layerlens.analysis.costs import Costs
-from layerlens.analysis.decisions import first_layer
-from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, best_thresholds, fit_gate, gate_features, gate_score
+from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, best_thresholds, fit_gate
 from layerlens.analysis.softmax import Readings
+from layerlens.planning.scoring import exit_costs, features_at, gate_scores, gates_taken
 
 # Accuracy given up for saving the whole cost of the plain model.
 PRICES = np.geomspace(2e-3, 8, 24)
@@ -46,17 +46,15 @@ class GateFitter:
         self.family, self.worthwhile_layers = cache(self._family), cache(self._worthwhile_layers)
 
     def _family(self, layers: tuple[int, ...]) -> Family:
-        kept, good = self.readings.select(list(layers)), self.good[list(layers)]
-        features = [gate_features(kept.select(np.s_[: at + 1])) for at in range(len(layers))]
-        weights = np.array(list(map(fit_gate, features, good)))
-        scores = np.array(list(map(gate_score, weights, features)))
-        costs, order = self._costs(layers), np.argsort(-scores)
+        good = self.good[list(layers)]
+        weights, scores = _fitted(list(features_at(self.readings, layers)), good)
+        costs, order = exit_costs(self.costs, layers), np.argsort(-scores)
 
         def spaced(prices: np.ndarray, count: int) -> Family:
             """`count` policies from those at `prices`, filled in so that they are evenly spaced in cost."""
             thresholds, _ = best_thresholds(scores, (scores + good) / 2, costs, prices, order)
-            mean_cost = costs[first_layer(scores[:, None] >= thresholds.T[..., None])].mean(axis=1)
-            travelled = np.cumsum(np.abs(np.diff(mean_cost, prepend=mean_cost[0])) + 1e-3)
+            spent = costs[gates_taken(scores, thresholds)].mean(axis=1)
+            travelled = np.cumsum(np.abs(np.diff(spent, prepend=spent[0])) + 1e-3)
             places = np.linspace(travelled[0], travelled[-1], count)
             filled = np.array([np.interp(places, travelled, column) for column in np.minimum(thresholds, 1).T]).T
             return Family(layers, weights, np.where(filled < 1, filled, np.inf), np.interp(places, travelled, prices))
@@ -66,8 +64,8 @@ class GateFitter:
     @cached_property
     def _each_alone(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The scores, rewards and order of gates that see no earlier exit."""
-        features = [gate_features(self.readings.select(np.s_[at : at + 1])) for at in range(len(self.good))]
-        scores = np.array([gate_score(fit_gate(own, good), own) for own, good in zip(features, self.good, strict=True)])
+        features = [next(features_at(self.readings, [layer])) for layer in range(len(self.good))]
+        _, scores = _fitted(features, self.good)
         return scores, (scores + self.good) / 2, np.argsort(-scores)
 
     def _worthwhile_layers(self, price: float) -> tuple[int, ...]:
@@ -75,7 +73,7 @@ class GateFitter:
         scores, rewards, order = self._each_alone
 
         def value(kept: list[int]) -> float:
-            costs = self._costs(tuple(kept))
+            costs = exit_costs(self.costs, kept)
             return best_thresholds(scores[kept], rewards[kept], costs, np.array([price]), order[kept])[1][0]
 
         kept = list(range(len(scores)))
@@ -87,5 +85,8 @@ class GateFitter:
                 best = without
         return tuple(kept)
 
-    def _costs(self, layers: tuple[int, ...]) -> np.ndarray:
-        return self.costs.at_exits(layers)[list(layers)] / self.costs.plain
+
+def _fitted(features: list[np.ndarray], good: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The weights of one gate per exit, and their scores."""
+    weights = np.array(list(map(fit_gate, features, good)))
+    return weights, gate_scores(weights, features)

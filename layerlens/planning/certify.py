@@ -12,6 +12,7 @@ from layerlens.planning.candidates import PRICES, Family, GateFitter, confidence
 from layerlens.planning.goals import ACCURACY, BUDGET, MAX_DROP, Goal
 from layerlens.planning.outcomes import Trial
 from layerlens.planning.policy import Gate, Policy, binding_of
+from layerlens.planning.scoring import mean_cost
 from layerlens.trace import Trace
 
 # With fewer samples than this, a gate costs more of them than it saves.
@@ -38,16 +39,35 @@ def plan(
     cost: str | None = None,
     seed: int = 0,
 ) -> Policy:
-    """The cheapest policy certified on `cal` to reach `accuracy`, or to lose at most `max_drop` against the
-    last exit; or the most accurate one whose mean cost is within `budget`, a fraction of the plain model's.
+    """Certify a rule for leaving early on the trace's labelled `cal` samples. Give exactly one of the three goals.
 
-    `cost` is `time` or `macs`: by default, measured times where the trace has them.
+    Parameters
+    ----------
+    trace : Trace
+        A classifier's trace.
+    accuracy : float, optional
+        The cheapest policy that reaches this accuracy.
+    max_drop : float, optional
+        The cheapest policy that loses at most this much accuracy against the last exit.
+    budget : float, optional
+        The most accurate policy whose mean cost is within this fraction of the plain model's.
+    confidence : float
+        The chance that the promise holds.
+    cost : str, optional
+        `time` or `macs`. By default, measured times where the trace has them.
+    seed : int
+        Decides which samples choose the candidates, and which test them.
+
+    Raises
+    ------
+    NotCertified
+        If the samples cannot support the goal.
     """
     goal = Goal.one_of(confidence, accuracy=accuracy, max_drop=max_drop, budget=budget)
     if not isinstance(trace, Trace):
         raise NotApplicable("A policy is planned on a classifier's trace, as from layerlens.load(run).")
     require_choice("cost for this trace", cost or "macs", ("time", "macs") if trace.times else ("macs",))
-    costs = trace.times if trace.times and cost != "macs" else trace.costs
+    costs = trace.costs_in(cost)
     fit, held, fitter = trace.cached(("plan", seed, costs), lambda: _divided(trace, costs, seed))
     count, last = len(held), len(trace.layers) - 1
     sequence = _gated_sequence(goal, fitter, fit, count) if len(fit) else [confidence_family(last + 1)]
@@ -57,14 +77,14 @@ def plan(
     gates: tuple[Gate, ...]
     if goal.kind == MAX_DROP and (passed is None or held.outcomes(passed).cost.mean() >= costs.cut_at(last)):
         # The last exit loses nothing against itself.
-        gates, mean_cost = (Gate(last, trace.layers[last]),), costs.cut_at(last)
+        gates, spent = (Gate(last, trace.layers[last]),), costs.cut_at(last)
     elif passed is None:
-        gates, mean_cost = _refuse_or_cut(goal, sequence[0].rows(np.s_[:1]), held, trace)
+        gates, spent = _refuse_or_cut(goal, sequence[0].rows(np.s_[:1]), held, trace)
     else:
         gates = _gates(passed, trace)
         exits = np.take(passed.layers, held.outcomes(passed).taken[0])
-        mean_cost = float(costs.at_exits([gate.layer for gate in gates])[exits].mean() / costs.plain)
-    return Policy(goal, gates, costs.unit, mean_cost, count, binding_of(trace))
+        spent = mean_cost(costs, [gate.layer for gate in gates], exits)
+    return Policy(goal, gates, costs.unit, spent, count, binding_of(trace))
 
 
 def _divided(trace: Trace, costs: Costs, seed: int) -> tuple[Trial, Trial, GateFitter]:

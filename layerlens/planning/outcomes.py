@@ -6,10 +6,9 @@ from functools import cached_property
 import numpy as np
 
 from layerlens.analysis.costs import Costs
-from layerlens.analysis.decisions import first_layer
-from layerlens.analysis.gate import gate_features, gate_score
 from layerlens.analysis.softmax import Readings
 from layerlens.planning.candidates import Family
+from layerlens.planning.scoring import exit_costs, features_at, gate_scores, gates_taken
 
 
 @dataclass(frozen=True)
@@ -50,9 +49,6 @@ class Trial:
     def outcomes(self, family: Family) -> Outcomes:
         layers = list(family.layers)
         if (key := (family.layers, family.weights.tobytes())) not in self._scores:
-            kept = self.readings.select(layers)
-            features = (gate_features(kept.select(np.s_[: at + 1])) for at in range(len(layers)))
-            self._scores[key] = np.array(list(map(gate_score, family.weights, features)))
-        taken = first_layer(self._scores[key][:, None] >= family.thresholds.T[..., None])
-        prices = self.costs.at_exits(layers)[layers] / self.costs.plain
-        return Outcomes(taken, self.correct[layers], self.correct[-1], prices)
+            self._scores[key] = gate_scores(family.weights, features_at(self.readings, layers))
+        taken = gates_taken(self._scores[key], family.thresholds)
+        return Outcomes(taken, self.correct[layers], self.correct[-1], exit_costs(self.costs, layers))

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from layerlens.analysis.decisions import first_layer
 from layerlens.analysis.gate import FEATURES, gate_features, gate_score
 from layerlens.analysis.softmax import Readings
 from layerlens.display import html_card
 from layerlens.errors import LayerlensError
 from layerlens.files.access import digest, in_the_way, read_document, reading, write_document
 from layerlens.planning.goals import ACCURACY, MAX_DROP, Goal
+from layerlens.planning.scoring import features_at, gate_scores, gates_taken
 from layerlens.trace import Trace
 from layerlens.trace.folder.derived import POLICY, discard, locked, publish, require_discardable_reports
 from layerlens.trace.folder.latency import CERTIFIED, replace_latency
@@ -33,6 +33,16 @@ class Gate:
     name: str
     threshold: float = 0.0
     weights: tuple[float, ...] = (0.0,) * len(FEATURES)
+
+    def as_stored(self) -> dict[str, Any]:
+        """JSON has no infinity, so the threshold of a gate that is never taken is null."""
+        threshold = self.threshold if self.threshold < np.inf else None
+        return asdict(self) | {"threshold": threshold, "weights": dict(zip(FEATURES, self.weights, strict=True))}
+
+    @classmethod
+    def from_stored(cls, stored: dict[str, Any]) -> "Gate":
+        threshold = np.inf if stored["threshold"] is None else stored["threshold"]
+        return cls(stored["layer"], stored["name"], threshold, tuple(stored["weights"][name] for name in FEATURES))
 
 
 def binding_of(trace: Trace) -> dict[str, Any]:
@@ -67,18 +77,15 @@ class Policy:
 
     @property
     def promise(self) -> str:
-        value, claim = (
-            f"{100 * self.goal.value:g}",
-            f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {{}}% of the plain model's",
-        )
-        claims = {
-            ACCURACY: "accuracy is at least {}%",
-            MAX_DROP: f"accuracy is at most {{}} point{'s' * (value != '1')} below the last exit's",
-        }
-        return (
-            f"With {100 * self.goal.confidence:g}% confidence, {claims.get(self.goal.kind, claim).format(value)}, "
-            "on data distributed like the calibration split."
-        )
+        value = f"{100 * self.goal.value:g}"
+        if self.goal.kind == ACCURACY:
+            claim = f"accuracy is at least {value}%"
+        elif self.goal.kind == MAX_DROP:
+            claim = f"accuracy is at most {value} {'point' if value == '1' else 'points'} below the last exit's"
+        else:
+            claim = f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {value}% of the plain model's"
+        confidence = f"{100 * self.goal.confidence:g}"
+        return f"With {confidence}% confidence, {claim}, on data distributed like the calibration split."
 
     def __repr__(self) -> str:
         exits = ", ".join(gate.name for gate in self.gates)
@@ -98,11 +105,20 @@ class Policy:
         return gate_score(np.array(gate.weights), gate_features(seen)) >= gate.threshold
 
     def exits(self, trace: Trace, split: str | None = None) -> np.ndarray:
-        """The layer that each sample leaves at, in the trace's order."""
+        """The layer that each sample leaves at, in the trace's order.
+
+        Parameters
+        ----------
+        trace : Trace
+            Of the model that the policy was planned for.
+        split : str, optional
+            `cal` or `test`. By default, both.
+        """
         self.require_fits(trace)
-        kept = trace.readings(split).select(list(self.layers))
-        leaving = np.array([self.leaves(kept.select(np.s_[: at + 1])) for at in range(len(self.gates))])
-        return np.array(self.layers)[first_layer(leaving)]
+        weights = np.array([gate.weights for gate in self.gates])
+        thresholds = np.array([[gate.threshold for gate in self.gates]])
+        scores = gate_scores(weights, features_at(trace.readings(split), self.layers))
+        return np.take(self.layers, gates_taken(scores, thresholds)[0])
 
     def require_fits(self, trace: Trace) -> None:
         theirs = binding_of(trace)
@@ -132,14 +148,7 @@ class Policy:
         return path
 
     def _write(self, path: Path) -> None:
-        gates = [
-            asdict(gate)
-            | {
-                "threshold": gate.threshold if gate.threshold < np.inf else None,
-                "weights": dict(zip(FEATURES, gate.weights, strict=True)),
-            }
-            for gate in self.gates
-        ]
+        gates = [gate.as_stored() for gate in self.gates]
         write_document({"promise": self.promise, **asdict(self), "gates": gates}, path, FORMAT, VERSION)
 
     def _is_in(self, path: Path) -> bool:
@@ -149,21 +158,19 @@ class Policy:
 
     @classmethod
     def load(cls, path: str | Path) -> "Policy":
-        """From a file, or from a run folder."""
+        """Read a saved policy. No trace is opened.
+
+        Parameters
+        ----------
+        path : str or Path
+            A policy file, or a folder that holds policy.json.
+        """
         path = _file_at(path)
         if not path.exists():
             raise LayerlensError(f"There is no policy at {path}. Make one with `layerlens plan`.")
         stored = read_document(path, FORMAT, VERSION)
         try:
-            gates = tuple(
-                Gate(
-                    g["layer"],
-                    g["name"],
-                    np.inf if g["threshold"] is None else g["threshold"],
-                    tuple(g["weights"][f] for f in FEATURES),
-                )
-                for g in stored["gates"]
-            )
+            gates = tuple(map(Gate.from_stored, stored["gates"]))
             rest = (stored[key] for key in ("cost_unit", "expected_cost", "samples", "bound_to"))
             return cls(Goal(**stored["goal"]), gates, *rest)
         except (KeyError, TypeError) as error:

@@ -11,6 +11,7 @@ from layerlens.errors import NotApplicable
 from layerlens.planning.chance import chance_warning
 from layerlens.planning.goals import ACCURACY, BUDGET
 from layerlens.planning.policy import Policy, planned_for
+from layerlens.planning.scoring import mean_cost
 from layerlens.tables.registry import by_layer, table
 from layerlens.trace import Trace
 
@@ -33,7 +34,7 @@ def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
         return None
     correct = trace.readings("cal").label_rank == 0
     accuracy = correct[:, known].mean(axis=1)
-    costs = trace.times if isinstance(rival, Policy) and rival.cost_unit == "seconds" and trace.times else trace.costs
+    costs = trace.costs_in(rival.cost_unit) if isinstance(rival, Policy) else trace.costs
     price = np.array([costs.cut_at(layer) for layer in range(len(trace.layers))])
     if not isinstance(rival, Policy):
         floor = correct[rival, np.arange(len(rival))][known].mean()
@@ -48,15 +49,15 @@ def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
 def certified(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
     """One row. `planned_cost` is in the policy's own unit, and `cut_` columns are the best plain cut's."""
     policy, samples = _outcome(trace, policy)
-    planned = trace.times if policy.cost_unit == "seconds" and trace.times else trace.costs
+    planned = trace.costs_in(policy.cost_unit)
     accuracy, cut = samples["accuracy"].mean(), best_plain_cut(trace, policy)
     low, high = wilson_interval(accuracy, max(1, samples["accuracy"].count()))
     readings = trace.readings("test", labelled=True)
     row: dict[str, Any] = {"goal": policy.goal.kind, "target": policy.goal.value, "confidence": policy.goal.confidence}
     row |= {"promise": policy.promise, "accuracy": accuracy, "accuracy_low": low, "accuracy_high": high}
     row |= {"full_accuracy": samples["full_accuracy"].mean(), "mean_layers": samples["layer"].mean() + 1}
-    row |= {"cost": trace.relative_costs(policy.layers)[samples["layer"]].mean(), "cost_unit": policy.cost_unit}
-    row |= {"planned_cost": planned.at_exits(policy.layers)[samples["layer"]].mean() / planned.plain}
+    row |= {"cost": mean_cost(trace.costs, policy.layers, samples["layer"]), "cost_unit": policy.cost_unit}
+    row |= {"planned_cost": mean_cost(planned, policy.layers, samples["layer"])}
     row |= {"cut_layer": np.nan, "cut_accuracy": np.nan, "cut_cost": np.nan}
     if cut is not None and readings.label_rank.size:
         row |= {
