@@ -10,6 +10,7 @@ from scipy.stats import binom
 import layerlens as ll
 from layerlens.analysis import Costs
 from layerlens.analysis.bounds import binomial_lower_bound, mean_is_below
+from layerlens.planning import certify
 from layerlens.tables.saving import save_policy
 from layerlens.tables.verdicts import certificate, describe_plan
 
@@ -60,6 +61,47 @@ def test_the_promise_holds_on_samples_sorted_by_class(population, count, kind, v
         misses += slack[-1] < 0
     assert misses <= 5
     assert np.mean(slack) < 1.3 / count**0.5
+
+
+@pytest.mark.parametrize("goal", [{"accuracy": 0.7}, {"max_drop": 0.05}, {"budget": 0.4}], ids=str)
+def test_the_samples_that_certify_a_policy_play_no_part_in_choosing_it(large, monkeypatch, goal):
+    tested, last_to_pass, forecast_on, outcomes = [], certify._last_to_pass, set(), certify.Trial.outcomes
+
+    def samples_in(trial):
+        """A sample is known by its confidences at all the layers."""
+        return set(map(tuple, trial.readings.confidence.T))
+
+    def watching(trial, family):
+        forecast_on.update(() if tested else samples_in(trial))
+        return outcomes(trial, family)
+
+    def recording(goal, sequence, held):
+        tested.append(([[np.asarray(part).tolist() for part in vars(each).values()] for each in sequence], held))
+        return last_to_pass(goal, sequence, held)
+
+    def candidates_after_changing(changed):
+        other_logits, other_labels = synthetic_logits(samples=len(large), seed=2)
+        logits = np.where(changed[:, None], other_logits, large.logits())
+        ll.plan(ll.Trace.from_logits(logits, np.where(changed, other_labels, large.labels), large.split, COSTS), **goal)
+        return tested[-1][0]
+
+    monkeypatch.setattr(certify, "_last_to_pass", recording)
+    monkeypatch.setattr(certify.Trial, "outcomes", watching)
+    policy = ll.plan(large, **goal)
+    ((candidates, held),) = tested
+    seen = samples_in(held)
+    assert (len(forecast_on), forecast_on & seen) == (1000, set())
+    certifies = np.array([tuple(sample) in seen for sample in large.readings().confidence.T])
+    assert certifies.sum() == policy.samples == 3000
+    assert set(large.split[certifies]) == {"cal"}
+    assert candidates_after_changing(certifies) == candidates
+    assert candidates_after_changing(~certifies) != candidates
+
+
+def test_a_policy_file_needs_no_trace(large, tmp_path):
+    policy = ll.Policy.load(ll.plan(large, accuracy=0.7).save(tmp_path / "served.json"))
+    first = large.readings().select([policy.layers[0]])
+    np.testing.assert_array_equal(policy.leaves(first), policy.exits(large) == policy.layers[0])
 
 
 def test_the_plan_ignores_row_order_and_the_test_split(large):
