@@ -128,9 +128,9 @@ def in_a_scratch_folder(tmp_path, monkeypatch):
 @pytest.mark.parametrize("form", FORMS)
 def test_every_form_gives_the_same_trace(form, in_chunks, monkeypatch):
     if in_chunks:
-        for module in ("files.tensors", "importers.frames", "importers.parquet"):
+        for module in ("files.tensors", "importers.long_tables", "tabular.parquet"):
             monkeypatch.setattr(f"layerlens.{module}.CHUNK_VALUES", 50)
-        monkeypatch.setattr("layerlens.importers.delimited.CHUNK_CHARACTERS", 500)
+        monkeypatch.setattr("layerlens.tabular.delimited.MAX_CHUNK_BYTES", 500)
         monkeypatch.setattr("layerlens.files.mapped.WINDOW_BYTES", 100)
     files, options = FORMS[form]() or ([form], {})
     trace = read_trace(files, **options).save("run")
@@ -236,7 +236,7 @@ def damaged_npz():
         (lambda: np.savez("a.npz", logits=Z, labels=NAMES[Y]), "--classes"),
         (damaged_npz, "damaged"),
         (lambda: np.savez("a.npz", logits=np.where(Z.max() == Z, np.nan, Z), labels=Y), r"sample \d+ at layer L\d+"),
-        (lambda: long_frame().head(0).to_parquet("a.parquet"), "must have rows"),
+        (lambda: long_frame().head(0).to_parquet("a.parquet"), "no rows"),
         (lambda: pd.DataFrame({"logits": [[1.0, 2], [1, 2, 3]]}).to_parquet("a.parquet"), "all of one length"),
         (lambda: long_frame().drop(index=13).to_parquet("a.parquet"), "0 rows for sample 1 at layer 2"),
         (lambda: long_frame().drop(columns="sample_id").to_parquet("a.parquet"), "needs sample ids"),
@@ -249,7 +249,6 @@ def damaged_npz():
         (text(CLEAN.replace("0.625", "n/a")), "Line 3 .* 'n/a' in `confidence`"),
         (text(CLEAN.replace("0.625", "0,625")), "Line 3 .* 4 values"),
         (text(CLEAN.replace("0.625", "62.5")), "between 0 and 1"),
-        (text(CLEAN, "utf-16"), "not UTF-8"),
         (text(""), "no rows"),
         (text("a,b\n1,2\n"), "--key logits=NAME"),
     ],

@@ -10,6 +10,9 @@ from layerlens.errors import LayerlensError, require_choice
 
 Binning = Literal["width", "mass"]
 
+# A probability that was stored as a float32 logit comes back with its log-odds changed by up to this much.
+LOGIT_ERROR = 1e-6
+
 
 @dataclass(frozen=True)
 class Reliability:
@@ -33,10 +36,15 @@ class Reliability:
         return float(np.nanmax(self.gap))
 
 
+def _just_past(edges: np.ndarray) -> np.ndarray:
+    """Forests and nearest neighbours give confidences on the edges, which must not cross them by a rounding error."""
+    return edges + LOGIT_ERROR * edges * (1 - edges)
+
+
 def bin_index(confidence: np.ndarray, bins: int) -> np.ndarray:
     """Each confidence's bin, of equal width. Bins are closed on the right, and 0 falls in the first."""
     # In the confidences' own type, so that a float32 0.6 lies on the edge 0.6 and not just past it.
-    edges = (np.arange(bins + 1) / bins).astype(confidence.dtype)
+    edges = _just_past(np.arange(bins + 1) / bins).astype(confidence.dtype)
     edges[0] = -1
     index = np.multiply(confidence, bins, dtype=float).astype(np.intp)
     return np.subtract(index, confidence <= edges.take(index), out=index)
@@ -64,7 +72,9 @@ def reliability(confidence: Any, correct: Any, bins: int = 15, *, binning: Binni
         # Equal confidences share a bin, so the result cannot depend on the order of the samples.
         last_in_bin = -(-np.arange(1, bins) * len(confidence) // bins) - 1
         edges[1:-1] = np.sort(confidence)[last_in_bin]
-    index = bin_index(confidence, bins) if binning == "width" else np.searchsorted(edges[1:-1], confidence)
+        index = np.searchsorted(_just_past(edges[1:-1]), confidence)
+    else:
+        index = bin_index(confidence, bins)
     count = np.bincount(index, minlength=bins)
     return Reliability(edges, count, *(group_mean(index, values, bins, count) for values in (confidence, correct)))
 

@@ -12,8 +12,13 @@ UNLABELLED = -1
 UNLABELLED_MARKS = (-1, -100)
 
 
-def as_array(values: Any) -> np.ndarray:
-    """A NumPy view of an array, a list, a pandas column, or torch tensors on any device."""
+def as_array(values: Any, *, keep_text: bool = False) -> np.ndarray:
+    """A NumPy view of an array, a list, a pandas column, or torch tensors on any device.
+
+    With `keep_text`, a list's strings stay objects. NumPy would pad each to the length of the longest.
+    """
+    if keep_text and isinstance(values, list | tuple) and any(isinstance(value, str) for value in values):
+        return np.array(values, object)
     if hasattr(values, "detach"):
         values = values.detach().cpu()
         # NumPy has no bfloat16.
@@ -68,7 +73,11 @@ def folded(name: str) -> str:
 def label_lookup(*namings: Sequence[str]) -> dict[str, int]:
     """Each name's label, over one or more ways of naming the same classes. Exact spellings come first."""
     exact = {name: label for names in namings for label, name in enumerate(names)}
-    return {folded(name): label for name, label in exact.items()} | exact
+    labels_of: dict[str, set[int]] = {}
+    for name, label in exact.items():
+        labels_of.setdefault(folded(name), set()).add(label)
+    # Classes that differ only in letter case must be spelled exactly.
+    return {name: min(labels) for name, labels in labels_of.items() if len(labels) == 1} | exact
 
 
 def find_labels(names: Sequence[str], lookup: dict[str, int]) -> list[int | None]:

@@ -13,9 +13,15 @@ from layerlens.analysis.inputs import as_array
 from layerlens.errors import LayerlensError
 from layerlens.files.access import reading
 from layerlens.files.mapped import spill
-from layerlens.importers.roles import ask_for, assign_roles, numbered_order
+from layerlens.importers.cells import as_ids
+from layerlens.importers.content import Content
+from layerlens.importers.ordering import numbered_order
+from layerlens.importers.roles import ask_for, assign_roles, unassigned
+from layerlens.tabular.names import ALIASES, find_column, plain
 
 NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npz", ".npy"), (".pt", ".pth", ".safetensors")
+BUNDLE_SUFFIXES = NUMPY_SUFFIXES + TORCH_SUFFIXES
+UNNAMED = "the array"
 ZIP_HEADER_BYTES = 30
 
 
@@ -70,24 +76,86 @@ def _mapped(stream: IO[bytes], file: Path, name: str) -> np.ndarray:
     return np.memmap(stream, dtype, "r", stream.tell(), shape or (1,), "F" if fortran else "C")
 
 
-def bundle_arguments(file: Path, chosen: Mapping[str, str]) -> tuple[dict[str, Any], list[str]]:
-    """The arguments of `Trace.from_logits` in a file, and the keys that were not used."""
-    content = read_bundle(file)
-    if "" in content:
-        inner = content.pop("")
+def bundle_content(file: Path, chosen: Mapping[str, str]) -> Content:
+    arrays = read_bundle(file)
+    if "" in arrays:
+        inner = arrays.pop("")
         # torch.save((logits, labels)) is as common as a list of layers.
         is_pair = isinstance(inner, list | tuple) and len(inner) == 2 and as_array(inner[1]).ndim == 1
-        content = {"logits": inner[0], "labels": inner[1]} if is_pair else {"logits": inner}
-    roles = assign_roles(content, chosen, file)
-    others = [name for name in content if not any(name in found for found in roles.values())]
+        arrays = {UNNAMED: inner[0], "labels": inner[1]} if is_pair else {UNNAMED: inner}
+    roles = assign_roles(arrays, chosen, file)
     if "logits" not in roles and "confidence" not in roles:
-        tall = [name for name in others if isinstance(content[name], list | Mapping) or np.ndim(content[name]) >= 2]
-        if not tall or not (layers := tall if len(tall) == 1 else numbered_order(tall)):
-            raise ask_for("logits", content, file)
-        roles["logits"], others = layers, [name for name in others if name not in layers]
-    arguments = {role: content[found[0]] for role, found in roles.items()}
-    if len(per_layer := roles.get("logits", [])) > 1:
-        arguments = {"layers": per_layer} | arguments | {"logits": [content[name] for name in per_layer]}
-    elif isinstance(named := arguments.get("logits"), Mapping):
-        arguments = {"layers": list(map(str, named))} | arguments | {"logits": list(named.values())}
-    return arguments, others
+        roles["logits"] = _logit_keys(arrays, roles, file)
+    if "ids" not in chosen:
+        named = [name for name in unassigned(arrays, roles) if plain(name) not in ("index", "idx")]
+        if ids := find_column(named, "ids", where=file):
+            roles["ids"] = [ids]
+    content = Content(file, sources=roles, unused=unassigned(arrays, roles))
+    for role, names in roles.items():
+        setattr(content, role, arrays[names[0]])
+    if len(roles.get("logits", [])) > 1:
+        content.logits = {name: arrays[name] for name in roles["logits"]}
+    elif "logits" not in chosen:
+        _refuse_top_values(content, arrays)
+    if isinstance(content.logits, Mapping):
+        content.layers = list(map(str, content.logits)) if content.layers is None else content.layers
+        content.logits = [one_layer(as_array(layer)) for layer in content.logits.values()]
+    content.identifiers = identifiers_among({name: arrays[name] for name in (*roles.get("ids", []), *content.unused)})
+    return content
+
+
+def one_layer(logits: np.ndarray) -> np.ndarray:
+    """A binary classifier's layer may be a single logit per sample."""
+    return logits[:, None] if logits.ndim == 1 else logits
+
+
+def identifiers_among(arrays: Mapping[str, Any], count: int | None = None) -> dict[str, np.ndarray]:
+    """The arrays that hold a whole number or a text per sample."""
+    found = {}
+    for name, values in arrays.items():
+        is_flat_list = isinstance(values, list | tuple) and all(isinstance(value, int | str) for value in values)
+        if is_flat_list or getattr(values, "ndim", 0) == 1:
+            column = as_array(values, keep_text=True)
+            if count in (None, len(column)) and (column.dtype.kind in "iuOSU" or plain(name) in ALIASES["ids"]):
+                found[name] = as_ids(column)
+    return found
+
+
+def _logit_keys(arrays: dict[str, Any], roles: dict[str, list[str]], file: Path) -> list[str]:
+    if "prediction" in roles and _are_fractional(arrays[roles["prediction"][0]]):
+        # As transformers' Trainer saves its logits.
+        return roles.pop("prediction")
+    free = unassigned(arrays, roles)
+    if UNNAMED in free:
+        return [UNNAMED]
+    tall = [name for name in free if _are_layers(arrays[name])] or [n for n in free if _are_fractional(arrays[n])]
+    if not tall or not (layers := tall if len(tall) == 1 else numbered_order(tall)):
+        raise ask_for("logits", arrays, file)
+    return layers
+
+
+def _are_layers(values: Any) -> bool:
+    if isinstance(values, list | tuple):
+        return bool(values) and not isinstance(values[0], int | str)
+    return isinstance(values, Mapping) or np.ndim(values) >= 2
+
+
+def _are_fractional(values: Any) -> bool:
+    if isinstance(values, Mapping | list | tuple) or not np.ndim(values):
+        return False
+    first = as_array(values).flat[:1000]
+    return first.dtype.kind == "f" and bool((np.isfinite(first) & (first != first.round())).any())
+
+
+def _refuse_top_values(content: Content, arrays: Mapping[str, Any]) -> None:
+    """What torch.topk returns: the largest values in order, beside the classes that they belong to."""
+    shape: tuple[int, ...] = getattr(content.logits, "shape", ())
+    for name in content.unused:
+        if len(shape) > 1 and getattr(arrays[name], "shape", None) == shape and not _are_fractional(arrays[name]):
+            first = as_array(content.logits).flat[: 1000 * shape[-1]].reshape(-1, shape[-1])
+            if (np.diff(first) <= 0).all():
+                raise LayerlensError(
+                    f"{content.file} seems to hold each sample's top {shape[-1]} values, with their classes in "
+                    f"`{name}`. Save the logits of all classes, or `prediction` and `confidence`. "
+                    f"If these are all the logits, pass --key logits={content.sources['logits'][0]}."
+                )

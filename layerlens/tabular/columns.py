@@ -19,7 +19,7 @@ WHOLE_NUMBER = re.compile(r"[-+]?[0-9]{1,15}([.,]0*)?|[-+]?[0-9]\.[0-9]+[eE]\+?[
 
 def distinct_texts(values: Any) -> tuple[list[str], np.ndarray]:
     """The distinct values as text, with "" for a missing one, and the place of each value among them."""
-    places, distinct = pd.factorize(as_array(values).reshape(-1))
+    places, distinct = pd.factorize(as_array(values, keep_text=True).reshape(-1))
     texts = [value.decode() if isinstance(value, bytes) else str(value) for value in distinct.tolist()]
     if (places < 0).any():
         return [*texts, ""], np.where(places < 0, len(texts), places)

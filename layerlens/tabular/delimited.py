@@ -48,6 +48,10 @@ def delimited_chunks(path: Path, named: Iterable[str], header: bool) -> Iterator
         yield Chunk(cells.filter(~is_skipped) if is_skipped.any() else cells, lines[~is_skipped], path)
 
 
+def layout_of(path: Path, named: Iterable[str] = ()) -> Layout:
+    return find_layout(_top_lines(path), named)
+
+
 def _top_lines(path: Path) -> list[str]:
     lines: list[str] = []
     with open_text(path) as text:

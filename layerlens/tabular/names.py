@@ -14,7 +14,7 @@ ALIASES = {
     for role, names in {
         "logits": "logits logit probabilities probs probas logprobs outputs scores",
         "labels": "labels label truelabel truelabels ytrue y targets target groundtruth gt trueclass actual "
-        "finelabel class",
+        "labelids finelabel class",
         "prediction": "prediction predictions predlabel predictedlabel predicted pred preds ypred predclass "
         "predictedclass",
         "confidence": "confidence confidences conf",
@@ -29,7 +29,7 @@ ALIASES = {
     }.items()
 }
 # These hold a role only if no other column does: `class` beside `label` is its name, and `index` beside `id` a counter.
-SECOND_CHOICES = ("class", "finelabel", "gt", "actual", "index", "idx", "image", "img", "imageid", "imgid", "scores")
+SECOND_CHOICES = ("class", "finelabel", "index", "idx", "image", "img", "imageid", "imgid", "scores")
 
 
 def plain(name: str) -> str:

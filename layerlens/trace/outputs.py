@@ -1,4 +1,4 @@
-"""Model outputs as users pass them: which axis is which, whether they are probabilities, and reading them in blocks."""
+"""Model outputs as users pass them: which axis is which, and reading them in blocks."""
 
 from collections.abc import Sequence
 from typing import Any, Literal
@@ -6,15 +6,14 @@ from typing import Any, Literal
 import numpy as np
 
 from layerlens.analysis.inputs import as_array
-from layerlens.analysis.parallel import TILE_VALUES, spans
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.files.mapped import take
 from layerlens.limits import require_within_limit
+from layerlens.trace.probabilities import are_probabilities, log_probabilities, tiles
+
+__all__ = ["Order", "are_probabilities", "class_count", "last_predictions", "logit_layers", "per_layer", "take_rows"]
 
 Order = Literal["layers-first", "samples-first"]
-
-# Loose enough for probabilities that were stored in bfloat16 or rounded to a few decimals.
-SUM_TOLERANCE = 0.01
 
 
 def per_layer(values: Any, dimensions: int, samples: int | None, order: str | None, what: str) -> list[np.ndarray]:
@@ -28,7 +27,7 @@ def per_layer(values: Any, dimensions: int, samples: int | None, order: str | No
         if len(layers) == samples and order != "layers-first":
             return per_layer(np.stack(layers), dimensions, samples, order, what)
     else:
-        array = as_array(values)
+        array = as_array(values, keep_text=True)
         array = array[None] if array.ndim == dimensions else _layers_first(array, dimensions, samples, order, what)
         require_within_limit("layers", len(array))
         layers = list(array)
@@ -57,46 +56,38 @@ def _layers_first(array: np.ndarray, dimensions: int, samples: int | None, order
 
 
 def logit_layers(logits: Any, samples: int | None, order: str | None) -> list[np.ndarray]:
+    """Each of shape (samples, classes), or (samples, 1) for a binary classifier with one output."""
+    is_list_of_layers = isinstance(logits, list | tuple) and logits and getattr(logits[0], "ndim", 0) == 2
+    if not is_list_of_layers:
+        logits = as_array(logits)
+        logits = logits[:, None] if logits.ndim == 1 else logits
     layers = per_layer(logits, 2, samples, order, "logits")
-    if layers[0].shape[1] < 2 or any(layer.dtype.kind not in "iuf" for layer in layers):
-        raise LayerlensError(
-            f"Expected numbers for at least 2 classes, but the logits are {layers[0].dtype} for {layers[0].shape[1]}. "
-            "For one logit z of a binary classifier, give (0, z)."
-        )
+    if any(layer.dtype.kind not in "iuf" for layer in layers):
+        raise LayerlensError(f"Expected the logits to be numbers, but they are of type {layers[0].dtype}.")
     require_within_limit("classes", layers[0].shape[1])
     return layers
 
 
-def take_rows(layers: Sequence[np.ndarray], rows: np.ndarray, logarithm: bool) -> np.ndarray:
-    """The float32 logits (layers, samples, classes) of these samples."""
-    block = np.empty((len(layers), len(rows), layers[0].shape[1]), np.float32)
-    with np.errstate(divide="ignore", over="ignore"):
-        for layer, out in zip(layers, block, strict=True):
-            out[:] = np.log(take(layer, rows), dtype=float) if logarithm else take(layer, rows)
+def class_count(layers: Sequence[np.ndarray]) -> int:
+    return max(layers[0].shape[1], 2)
+
+
+def take_rows(layers: Sequence[np.ndarray], totals: Sequence[int] | None, rows: np.ndarray) -> np.ndarray:
+    """The float32 logits (layers, samples, classes) of these samples. One logit z becomes (0, z).
+
+    `totals` says that the layers hold probabilities, and what each one's sum to.
+    """
+    block = np.empty((len(layers), len(rows), class_count(layers)), np.float32)
+    block[..., 0] = 0
+    with np.errstate(over="ignore"):
+        for at, layer in enumerate(layers):
+            values = log_probabilities(take(layer, rows), totals[at]) if totals else take(layer, rows)
+            block[at, :, -values.shape[1] :] = values
     return block
 
 
-def are_probabilities(rows: np.ndarray, *, logs: bool = False) -> bool:
-    """Whether every row of (samples, classes), or its exponential, is non-negative and sums to 1."""
-
-    def holds(tile: np.ndarray) -> bool:
-        with np.errstate(over="ignore", invalid="ignore"):
-            tile = np.exp(tile, dtype=np.float32) if logs else tile
-            return bool(tile.min() >= 0 and np.abs(tile.sum(axis=1, dtype=float) - 1).max() < SUM_TOLERANCE)
-
-    return all(
-        holds(take(rows, np.arange(tile.start, tile.stop))) for tile in spans(len(rows), TILE_VALUES // rows.shape[1])
-    )
-
-
-def check_probabilities(values: Sequence[np.ndarray], layers: Sequence[str], declared: bool) -> None:
-    for name, rows in zip(layers, values, strict=True):
-        if declared and not are_probabilities(rows):
-            raise LayerlensError(
-                f"Layer {name} was declared to hold probabilities, but not every row is non-negative and sums to 1."
-            )
-        if not declared and are_probabilities(rows):
-            raise LayerlensError(
-                f"Every row of layer {name} is non-negative and sums to 1, so it holds probabilities, not logits. "
-                "Declare that with --probabilities (probabilities=True in Python)."
-            )
+def last_predictions(layers: Sequence[np.ndarray], totals: Sequence[int] | None) -> np.ndarray:
+    """The class that the last layer gives each sample."""
+    if layers[-1].shape[1] == 1:
+        return take_rows(layers[-1:], totals and totals[-1:], np.arange(len(layers[-1])))[0].argmax(axis=1)
+    return np.concatenate([tile.argmax(axis=1) for tile in tiles(layers[-1])])

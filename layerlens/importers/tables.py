@@ -1,0 +1,141 @@
+"""A table of outputs, with a row per sample, or per sample and layer. Only its narrow columns stay in memory."""
+
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
+from itertools import chain
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import pyarrow as pa
+
+from layerlens.errors import LayerlensError
+from layerlens.files.mapped import spilled
+from layerlens.importers.cells import as_ids, as_typed, holds_lists, is_text, lists, numbers, numbers_or_none
+from layerlens.importers.class_columns import class_of, split_name
+from layerlens.importers.content import Content
+from layerlens.importers.long_tables import by_layer
+from layerlens.importers.roles import unassigned
+from layerlens.importers.table_roles import table_roles
+from layerlens.tabular.chunks import Chunk
+from layerlens.tabular.columns import whole_number
+from layerlens.tabular.delimited import layout_of
+from layerlens.tabular.layout import NUMBER
+from layerlens.tabular.names import ROW_INDEX, columns_for
+from layerlens.tabular.reading import DELIMITED_SUFFIXES, joined, read_chunks
+from layerlens.tabular.text import format_suffix
+from layerlens.trace.labels import label_column
+
+MAX_IDENTIFIERS = 32
+
+
+def table_content(
+    file: Path, chosen: Mapping[str, str], layers: Sequence[str] | None, classes: Sequence[str] | None
+) -> Content:
+    """`chosen`, `layers` and `classes` are what the user gave."""
+    is_bare = _is_bare_matrix(file)
+    chosen = {"logits": "*", **chosen} if is_bare else chosen
+    chunks = read_chunks(file, chosen.values(), header=not is_bare)
+    first = next(chunks)
+    roles = table_roles(first, chosen, classes)
+    unused = unassigned(first.cells.column_names, roles)
+    identifiers = roles.get("ids", [])[:1] + _possible_identifiers(first, unused)
+    single = [found[0] for role, found in roles.items() if role not in ("logits", "labels")]
+    kept, labels = [], []
+
+    def each_chunk() -> Iterator[Chunk]:
+        for chunk in chain([first], chunks):
+            present = [name for name in dict.fromkeys(single + identifiers) if name in chunk.cells.column_names]
+            kept.append(replace(chunk, cells=chunk.cells.select(present)))
+            if "labels" in roles:
+                labels.append(labels_in(chunk, roles["labels"]))
+            yield chunk
+
+    content = Content(file, order="layers-first", sources=roles, unused=[n for n in unused if n != ROW_INDEX])
+    if "logits" in roles:
+        _read_logits(content, first, each_chunk())
+    else:
+        deque(each_chunk(), 0)
+    narrow = joined(kept)
+    content.identifiers = {name: as_ids(as_typed(narrow.cells[name])) for name in identifiers}
+    if "labels" in roles:
+        content.labels, content.untyped = np.concatenate(labels), is_text(first.cells[roles["labels"][0]])
+    if "prediction" in roles:
+        content.prediction = as_typed(narrow.cells[roles["prediction"][0]])[None]
+    if "confidence" in roles:
+        content.confidence = numbers(narrow, roles["confidence"][:1]).T
+    if "split" in roles:
+        content.split = as_typed(narrow.cells[roles["split"][0]])
+    if "ids" in roles:
+        if narrow.cells[roles["ids"][0]].null_count:
+            blank = narrow.cells[roles["ids"][0]].is_null().to_numpy().argmax()
+            raise LayerlensError(f"{narrow.place(blank)} has no `{roles['ids'][0]}`.")
+        content.ids = content.identifiers[roles["ids"][0]]
+    if "layers" not in roles:
+        return content
+    cost = numbers(narrow, roles["cost"][:1])[:, 0] if "cost" in roles else None
+    return by_layer(content, as_ids(as_typed(narrow.cells[roles["layers"][0]])), cost, layers)
+
+
+def _is_bare_matrix(file: Path) -> bool:
+    """As numpy.savetxt writes one: no header, and no column of whole numbers, which could be labels or ids."""
+    if format_suffix(file) not in DELIMITED_SUFFIXES:
+        return False
+    layout = layout_of(file)
+    if not layout.first or not all(NUMBER.fullmatch(cell) for cell in layout.first):
+        return False
+    if None not in map(whole_number, layout.first):
+        return False
+    columns = [numbers_or_none(column) for column in next(read_chunks(file, header=False)).cells.columns]
+    return all(values is not None and (values != values.round()).any() for values in columns)
+
+
+def labels_in(chunk: Chunk, names: Sequence[str]) -> np.ndarray:
+    """From a column of labels or of one-hot lists, or from a one-hot column per class, which gives the class's name."""
+    if len(names) == 1:
+        column = chunk.cells[names[0]]
+        return _hot_places(lists(chunk, names[0])) if holds_lists(column) else as_typed(column)
+    hot = np.column_stack([chunk.cells[name].cast(pa.string()).to_numpy() for name in names])
+    hot = pd.DataFrame(hot).isin(["1", "1.0", "true", "True", "TRUE"]).to_numpy()
+    return np.array([*map(class_of, names), None], object)[np.maximum(_hot_places(hot), -1)]
+
+
+def _hot_places(rows: np.ndarray) -> np.ndarray:
+    return label_column(rows, len(rows))
+
+
+def _possible_identifiers(first: Chunk, unused: list[str]) -> list[str]:
+    named = [*columns_for(unused, "ids"), *columns_for(unused, "file")]
+    found = []
+    for name in dict.fromkeys(named + unused):
+        column = first.cells[name]
+        if column.type.num_fields or "binary" in str(column.type) or holds_lists(column):
+            continue
+        values = numbers_or_none(column)
+        if values is None or (values == values.round()).all():
+            found.append(name)
+    return found[:MAX_IDENTIFIERS]
+
+
+def _read_logits(content: Content, first: Chunk, chunks: Iterator[Chunk]) -> None:
+    """From a column of lists per layer, or a column of numbers per class."""
+    names = content.sources["logits"]
+    if holds_lists(first.cells[names[0]]):
+        length = lists(first, names[0]).shape[1]
+        logits = spilled(np.stack([lists(chunk, name, length) for name in names], axis=1) for chunk in chunks)
+        content.logits, content.layers = logits.swapaxes(0, 1), names if len(names) > 1 else None
+        return
+    content.logits = spilled(numbers(chunk, names) for chunk in chunks)[None]
+    if len(names) > 1:
+        content.column_classes = _classes_of(names)
+        places = pd.Index(first.cells.column_names).get_indexer(names)
+        content.has_columns_shuffled = bool((np.diff(places) < 0).any())
+
+
+def _classes_of(names: list[str]) -> list[str]:
+    """What is left of each name without the part that all share."""
+    parts = [split_name(name) for name in names]
+    if all(parts) and len({part.word for part in parts if part}) == 1:
+        return list(map(class_of, names))
+    return names
