@@ -59,7 +59,7 @@ def test_figures_need_current_tables_and_name_what_is_missing(trace, arrays, tmp
     ll.tables.analyze(trace.save(tmp_path), only="calibration")
     (drawn,) = ll.figures.regenerate(tmp_path)
     files = list(drawn.folder.glob("[!.]*"))
-    assert len(files) == 2 * len(drawn.figures) + 3 * len(drawn.tables) + 1
+    assert len(files) == 2 * len(drawn.figures) + 3 * len(drawn.tables) + len(["report", "index"])
     assert "frontier" in drawn.missing["the table `policies`"]
     ll.Trace.from_logits(arrays[0] * 2, arrays[1]).save(tmp_path, overwrite=True)
     assert not any(file.exists() for file in files)
