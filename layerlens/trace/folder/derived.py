@@ -123,7 +123,10 @@ def publish(folder: Path, files: Mapping[str, tuple[bytes, Origin]], outdated: I
     for name, (content, _) in files.items():
         write_bytes(content, folder / name)
     kept = [entry for name, entry in sorted((old | new).items()) if name not in deleted]
-    write_document({"files": kept}, folder / INDEX, FORMAT, VERSION)
+    if kept:
+        write_document({"files": kept}, folder / INDEX, FORMAT, VERSION)
+    else:
+        (folder / INDEX).unlink()
 
 
 def _entry(name: str, checksum: str, origin: Origin) -> tuple[str, str, tuple[str, ...], str | None]:
