@@ -22,7 +22,6 @@ from layerlens.tabular.names import ALIASES, find_column, plain
 NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npz", ".npy"), (".pt", ".pth", ".safetensors")
 BUNDLE_SUFFIXES = NUMPY_SUFFIXES + TORCH_SUFFIXES
 UNNAMED = "the array"
-ZIP_HEADER_BYTES = 30
 
 
 def read_bundle(file: Path) -> dict[str, Any]:
@@ -42,24 +41,18 @@ def read_bundle(file: Path) -> dict[str, Any]:
             try:
                 with zipfile.ZipFile(stream) as archive:
                     members = {member.filename.removesuffix(".npy"): member for member in archive.infolist()}
-                    return {name: _member(archive, member, stream, file) for name, member in members.items()}
+                    return {name: _member(archive, member, file) for name, member in members.items()}
             except (zipfile.BadZipFile, zlib.error, EOFError) as error:
                 raise ValueError(error) from error
 
 
-def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, stream: IO[bytes], file: Path) -> np.ndarray:
-    name = f"`{member.filename.removesuffix('.npy')}`"
+def _member(archive: zipfile.ZipFile, member: zipfile.ZipInfo, file: Path) -> np.ndarray:
+    """Copied to a temporary file, since only a file of its own can be mapped."""
     with archive.open(member) as packed, tempfile.TemporaryFile() as unpacked:
-        if member.compress_type != zipfile.ZIP_STORED:
-            while content := packed.read(1 << 22):
-                spill(content, unpacked)
-            unpacked.seek(0)
-            return _mapped(unpacked, file, name)
-        while packed.read(1 << 22):
-            pass  # Reading to the end checks the member's checksum.
-    stream.seek(member.header_offset + ZIP_HEADER_BYTES - 4)
-    stream.seek(int(np.frombuffer(stream.read(4), "<u2").sum()), 1)
-    return _mapped(stream, file, name)
+        while content := packed.read(1 << 22):
+            spill(content, unpacked)
+        unpacked.seek(0)
+        return _mapped(unpacked, file, f"`{member.filename.removesuffix('.npy')}`")
 
 
 def _mapped(stream: IO[bytes], file: Path, name: str) -> np.ndarray:
