@@ -9,9 +9,11 @@ import numpy as np
 import pandas as pd
 import pytest
 from scipy.special import softmax
+from typer.testing import CliRunner
 
 import layerlens as ll
 from layerlens.analysis.calibration import ece
+from layerlens.cli import app
 from layerlens.importers import read_trace
 
 N = 300
@@ -276,6 +278,11 @@ class TestLabels:
         file = saved(per_class(Z3, label=Y3 - 1))
         assert accuracy(asked("--classes", file, {"classes": written("c.txt", [-1, 0, 1])})) == RIGHT3
 
+    def test_also_a_model_whose_classes_are_in_text_order(self):
+        (logits, labels), names = model(12), np.array(sorted(range(12), key=str))
+        file = saved(per_class(logits, label=names[labels]))
+        assert asked("0, 1, 10, 11", file, {"classes": written("c.txt", names)}).labels.tolist() == labels.tolist()
+
     def test_also_predictions_that_contradict_the_logits(self):
         file = saved(per_class(Z3[:, ::-1], label=Y3, prediction=Z3.argmax(axis=1)))
         assert accuracy(asked("largest value", file, {"classes": written("c.txt", [2, 1, 0])})) == RIGHT3
@@ -357,6 +364,11 @@ class TestFormats:
         np.savez("a.npz", predictions=Z, label_ids=Y)
         assert accuracy(read_trace("a.npz")) == RIGHT
 
+    def test_also_a_row_of_totals(self):
+        frame = pd.DataFrame({"id": FILES}).join(per_class(Z, label=Y))
+        frame.loc[N] = ["Total", *Z.sum(axis=0), None]
+        assert read_trace(saved(frame)).ids.tolist() == FILES.tolist()
+
     def test_also_a_bare_matrix(self):
         np.savetxt("z.csv", Z, delimiter=",")
         assert accuracy(read_trace("z.csv", labels=written("y.txt", Y))) == RIGHT
@@ -392,6 +404,24 @@ class TestMemory:
         labels = [self.LONG[0], *["b"] * (self.COUNT - 1)]
         file = saved(pd.DataFrame({"label": labels, "prediction": labels, "confidence": 0.9}))
         assert self.peak_megabytes(lambda: read_trace(file)) < 20
+
+
+def test_import_says_what_it_understood():
+    labels = pd.DataFrame({"image_id": FILES, "class": [None, *NAMES[Y3[1:]]]}).iloc[SHUFFLED]
+    file = saved(per_class(softmax(Z3, axis=1), "prob_", NAMES, filename=FILES, seconds=0.5))
+    result = CliRunner().invoke(app, ["import", file, "--labels", saved(labels, "y.csv"), "-o", "run"])
+    assert result.stdout.splitlines()[:4] == [
+        "Read values from prob_dog, prob_cat, prob_eel; ids from filename; labels from class in y.csv. "
+        "Not used: seconds.",
+        "Values: probabilities, scaled so that each row sums to 1, for the classes dog, cat, eel.",
+        "Labels: class names, matched to samples by filename = image_id. Unlabelled: 1 of 300 samples.",
+        f"Accuracy of the last layer, L0, on all labelled: {np.mean((Z3.argmax(axis=1) == Y3)[1:]):.1%}.",
+    ]
+
+
+def test_import_says_first_that_the_accuracy_is_at_chance():
+    result = CliRunner().invoke(app, ["import", saved(per_class(Z, label=Y[SHUFFLED])), "-o", "run"])
+    assert "chance" in result.stdout.splitlines()[0]
 
 
 def test_the_costs_of_another_trace(trace):

@@ -16,8 +16,8 @@ from layerlens.files.mapped import spill
 from layerlens.importers.cells import as_ids
 from layerlens.importers.content import Content
 from layerlens.importers.ordering import numbered_order
-from layerlens.importers.roles import ask_for, assign_roles, unassigned
-from layerlens.tabular.names import ALIASES, find_column, plain
+from layerlens.importers.roles import ask_for, assign_roles, named_ids, unassigned
+from layerlens.tabular.names import ALIASES, plain
 
 NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npz", ".npy"), (".pt", ".pth", ".safetensors")
 BUNDLE_SUFFIXES = NUMPY_SUFFIXES + TORCH_SUFFIXES
@@ -79,10 +79,8 @@ def bundle_content(file: Path, chosen: Mapping[str, str]) -> Content:
     roles = assign_roles(arrays, chosen, file)
     if "logits" not in roles and "confidence" not in roles:
         roles["logits"] = _logit_keys(arrays, roles, file)
-    if "ids" not in chosen:
-        named = [name for name in unassigned(arrays, roles) if plain(name) not in ("index", "idx")]
-        if ids := find_column(named, "ids", where=file):
-            roles["ids"] = [ids]
+    if "ids" not in chosen and (ids := named_ids(unassigned(arrays, roles), file)):
+        roles["ids"] = [ids]
     content = Content(file, sources=roles, unused=unassigned(arrays, roles))
     for role, names in roles.items():
         setattr(content, role, arrays[names[0]])

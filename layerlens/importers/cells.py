@@ -27,10 +27,19 @@ def holds_lists(column: pa.ChunkedArray) -> bool:
     )
 
 
+def holds_plain_values(column: pa.ChunkedArray) -> bool:
+    """Neither lists nor images."""
+    return not (column.type.num_fields or "binary" in str(column.type) or holds_lists(column))
+
+
 def as_typed(column: pa.ChunkedArray) -> np.ndarray:
     """Text stays text, and a blank is None or NaN."""
     if pa.types.is_integer(column.type) and column.null_count:
         return np.array(column.to_pylist(), object)
+    if is_text(column) and not column.null_count:
+        # Equal texts share one object.
+        encoded = column.combine_chunks().dictionary_encode()
+        return np.array(encoded.dictionary.to_pylist(), object)[encoded.indices.to_numpy()]
     return column.to_numpy()
 
 
@@ -44,8 +53,23 @@ def as_ids(values: np.ndarray) -> np.ndarray:
     return np.array(texts, object)[places]
 
 
+def ids_in(column: pa.ChunkedArray) -> np.ndarray:
+    """As `as_ids`, but much faster for a million plain integers."""
+    if is_text(column) and not column.null_count and pc.max(pc.binary_length(column)).as_py() <= 15:
+        with suppress(pa.ArrowInvalid):
+            integers = column.cast(pa.int64())
+            if integers.cast(column.type).equals(column):
+                return integers.to_numpy()
+    return as_ids(as_typed(column))
+
+
 def numbers(chunk: Chunk, names: Sequence[str]) -> np.ndarray:
     """Of shape (rows, columns). Text may have a decimal comma or a percent sign."""
+    cells = chunk.cells.select(list(names))
+    if set(cells.schema.types) <= {pa.float32(), pa.float64()}:
+        values = cells.combine_chunks().to_batches()[0].to_tensor(null_to_nan=True).to_numpy()
+        if not np.isnan(values).any():
+            return values
     values = np.empty((len(names), len(chunk.cells)))
     for row, name in zip(values, names, strict=True):
         column = chunk.cells[name]

@@ -102,6 +102,8 @@ def _from_columns(columns: Mapping[str, Sequence[str]], chosen: str | None, file
             order.sort(key=numbers.__getitem__)
         if min(numbers) != 0 or not is_count:
             others += [number] if is_count or plain(number) in NUMBER_HEADINGS else []
+    if not all(columns[named]):
+        raise LayerlensError(f"A class in {file} has no `{named}`.")
     names, *aliases = ([columns[name][at] for at in order] for name in (named, *others))
     return ClassFile(names, aliases)
 

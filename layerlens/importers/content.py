@@ -25,6 +25,7 @@ class Content:
     # The keys or columns that hold each role, and those that hold none.
     sources: dict[str, list[str]] = field(default_factory=dict)
     unused: list[str] = field(default_factory=list)
+    unused_rows: list[str] = field(default_factory=list)
     # Every key or column, with a value per sample, that might identify the samples in another file.
     identifiers: dict[str, np.ndarray] = field(default_factory=dict)
     # The class in the name of each column of logits: cat for logit_cat.

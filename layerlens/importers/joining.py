@@ -11,8 +11,9 @@ import pandas as pd
 
 from layerlens.analysis.inputs import folded
 from layerlens.errors import LayerlensError, some
+from layerlens.importers.roles import is_counter
 from layerlens.tabular.columns import whole_number
-from layerlens.tabular.names import ALIASES, ROW_INDEX, find_column, plain
+from layerlens.tabular.names import ALIASES, find_column, plain
 
 POSITION, ROW = "position", "row"
 Columns = Mapping[str, np.ndarray]
@@ -56,7 +57,7 @@ def find_join(ours: Columns, theirs: Columns, labels: np.ndarray, match: str | N
     pairs = [(a, b) for a, b in product(ours, theirs) if _is_distinct(ours[a]) and _could_be_one(a, b, ours, theirs)]
     joins = [join for a, b in pairs if (join := _join(a, b, ours[a], theirs[b], labels, file))]
     joins += _join_on_all_shared(ours, theirs, labels, file)
-    firm = [join for join in joins if _is_firm(join, ours)]
+    firm = [join for join in joins if _is_firm(join, ours, theirs)]
     if whole := [join for join in firm if join.is_whole]:
         if other := next((j for j in whole if not _same_labels(labels[j.rows], labels[whole[0].rows])), None):
             raise LayerlensError(
@@ -70,13 +71,8 @@ def find_join(ours: Columns, theirs: Columns, labels: np.ndarray, match: str | N
     return _weak_join([join for join in joins if join.is_whole], ours, theirs, file)
 
 
-def _is_counter(name: str) -> bool:
-    """Each table may have numbered its own rows, so such a column need not identify a sample."""
-    return name == ROW_INDEX or plain(name) in ("index", "idx", "row", "level0")
-
-
 def _is_named_id(name: str) -> bool:
-    return not _is_counter(name) and plain(name) in ALIASES["ids"] + ALIASES["file"]
+    return not is_counter(name) and plain(name) in ALIASES["ids"] + ALIASES["file"]
 
 
 def _is_distinct(values: np.ndarray) -> bool:
@@ -87,13 +83,13 @@ def _could_be_one(a: str, b: str, ours: Columns, theirs: Columns) -> bool:
     return _is_distinct(theirs[b]) or (_is_named_id(b) and (_is_named_id(a) or ours[a].dtype.kind == "O"))
 
 
-def _is_firm(join: Join, ours: Columns) -> bool:
+def _is_firm(join: Join, ours: Columns, theirs: Columns) -> bool:
     """Whether the names, or text that matches, show that the two columns are the same thing."""
     if join.ours not in ours:
         return True
-    if ours[join.ours].dtype.kind == "O" and (join.rows >= 0).mean() > 0.5:
+    if ours[join.ours].dtype.kind == theirs[join.theirs].dtype.kind == "O" and (join.rows >= 0).mean() > 0.5:
         return True
-    if _is_counter(join.ours) or _is_counter(join.theirs):
+    if is_counter(join.ours) or is_counter(join.theirs):
         return False
     return plain(join.ours) == plain(join.theirs) or (_is_named_id(join.ours) and _is_named_id(join.theirs))
 
@@ -123,7 +119,7 @@ def _require_one_label_each(index: pd.Index, labels: np.ndarray, file: Path) -> 
 
 
 def _shared(ours: Columns, theirs: Columns) -> list[tuple[str, str]]:
-    return [(a, b) for a, b in product(ours, theirs) if plain(a) == plain(b) and not _is_counter(a)]
+    return [(a, b) for a, b in product(ours, theirs) if plain(a) == plain(b) and not is_counter(a)]
 
 
 def _join_on_all_shared(ours: Columns, theirs: Columns, labels: np.ndarray, file: Path) -> list[Join]:

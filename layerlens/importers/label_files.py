@@ -10,7 +10,7 @@ import pandas as pd
 
 from layerlens.errors import LayerlensError
 from layerlens.importers.bundles import BUNDLE_SUFFIXES, identifiers_among, read_bundle
-from layerlens.importers.cells import as_ids, as_typed, holds_lists, is_text
+from layerlens.importers.cells import as_ids, holds_plain_values, ids_in, is_text
 from layerlens.importers.ordering import numbered_order
 from layerlens.importers.roles import ask_for
 from layerlens.importers.side_tables import read_json_text, read_side_table, without_heading
@@ -88,8 +88,8 @@ def _from_table(table: Chunk, chosen: str | None, count: int | None) -> LabelFil
         sources = [found]
     else:
         sources = one_hot_family(table, names) or _unnamed_labels(table)
-    others = [name for name in names if name not in sources and not cells[name].type.num_fields]
-    identifiers = {name: as_ids(as_typed(cells[name])) for name in others if not holds_lists(cells[name])}
+    others = [name for name in names if name not in sources and holds_plain_values(cells[name])]
+    identifiers = {name: ids_in(cells[name]) for name in others}
     return LabelFile(labels_in(table, sources), identifiers, sources, is_text(cells[sources[0]]))
 
 

@@ -87,7 +87,7 @@ def import_files(files: Files, options: Options) -> Imported:
     fields["provenance"]["imported_from"] = paths[0].name
     chosen = [repr(options), values, fields["layers"], fields["classes"], fields["labels"], fields["split"] == "cal"]
     trace = Trace(**fields, resume_key=digest(_stamp(paths), *chosen))
-    return Imported(trace, content.sources, content.unused, values, pairing)
+    return Imported(trace, content.sources, content.unused + content.unused_rows, values, pairing)
 
 
 def _existing(file: str | Path) -> Path:

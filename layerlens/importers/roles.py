@@ -5,7 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from layerlens.errors import LayerlensError, require_choice, some
-from layerlens.tabular.names import ROW_INDEX, columns_for, find_column
+from layerlens.tabular.names import ROW_INDEX, columns_for, find_column, plain
 
 ROLES = ("logits", "labels", "prediction", "confidence", "split", "cost", "layers", "classes", "ids")
 NONE = "none"
@@ -20,7 +20,7 @@ def assign_roles(names: Iterable[str], chosen: Mapping[str, str], file: Path) ->
     roles = {}
     for role, listed in chosen.items():
         require_choice("role", role, ROLES)
-        if listed != NONE or NONE in names:
+        if listed != NONE:
             roles[role] = _chosen(names, role, listed, file)
     free = unassigned(names, roles)
     for role in ROLES:
@@ -40,6 +40,15 @@ def _chosen(names: list[str], role: str, listed: str, file: Path) -> list[str]:
         matching = [name for name in names if "*" in wanted and fnmatchcase(name, wanted)]
         found += matching or [str(find_column(names, role, wanted, where=file))]
     return found
+
+
+def is_counter(name: str) -> bool:
+    """Each table may have numbered its own rows, so such a column need not identify a sample."""
+    return name == ROW_INDEX or plain(name) in ("index", "idx", "row", "level0")
+
+
+def named_ids(names: Iterable[str], file: Path) -> str | None:
+    return find_column([name for name in names if not is_counter(name)], "ids", where=file)
 
 
 def unassigned(names: Iterable[str], roles: Mapping[str, Sequence[str]]) -> list[str]:

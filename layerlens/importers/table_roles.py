@@ -8,12 +8,13 @@ import pyarrow.compute as pc
 
 from layerlens.analysis.inputs import folded
 from layerlens.errors import LayerlensError, some
-from layerlens.importers.cells import holds_lists, numbers, numbers_or_none
+from layerlens.importers.cells import holds_lists, holds_plain_values, numbers, numbers_or_none
 from layerlens.importers.class_columns import class_of, families, is_label_word, is_value_word, kind_named
 from layerlens.importers.ordering import numbered_order
-from layerlens.importers.roles import ask_for, assign_roles, unassigned
+from layerlens.importers.roles import ask_for, assign_roles, named_ids, unassigned
 from layerlens.tabular.chunks import Chunk
-from layerlens.tabular.names import ROW_INDEX, columns_for, find_column, plain
+from layerlens.tabular.columns import class_number
+from layerlens.tabular.names import ROW_INDEX, columns_for, plain
 from layerlens.trace.probabilities import sum_to_one, total_of
 
 Roles = dict[str, list[str]]
@@ -59,9 +60,7 @@ def one_hot_family(chunk: Chunk, names: Sequence[str]) -> list[str] | None:
 
 
 def is_zero_or_one(chunk: Chunk, name: str) -> bool:
-    return {str(value).lower() for value in chunk.cells[name].unique().to_pylist()} <= {
-        *("0", "1", "0.0", "1.0", "false", "true")
-    }
+    return all(class_number(str(value)) in (0, 1) for value in chunk.cells[name].unique().to_pylist())
 
 
 def _find_outputs(first: Chunk, roles: Roles, classes: Sequence[str] | None) -> None:
@@ -182,14 +181,13 @@ def _read_one_value(first: Chunk, roles: Roles, single: list[str]) -> None:
 def _id_column(first: Chunk, roles: Roles) -> str | None:
     """A column that is named as ids must be ids. File names and counters are, if no two are equal."""
     free = unassigned(first.cells.column_names, roles)
-    if named := find_column([name for name in free if plain(name) not in ("index", "idx")], "ids", where=first.file):
+    if named := named_ids(free, first.file):
         return named
     for name in (*columns_for(free, "file"), *columns_for(free, "ids")):
-        if _is_distinct(first, name) or ("layers" in roles and first.cells[name].type.num_fields == 0):
+        if holds_plain_values(first.cells[name]) and ("layers" in roles or _is_distinct(first, name)):
             return name
     return None
 
 
 def _is_distinct(first: Chunk, name: str) -> bool:
-    column = first.cells[name]
-    return column.type.num_fields == 0 and pc.count_distinct(column).as_py() == len(column)
+    return len(first.cells[name].unique()) == len(first.cells)

@@ -3,31 +3,40 @@
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
-from itertools import chain
+from functools import partial
 from pathlib import Path
 
 import numpy as np
 import pandas as pd
-import pyarrow as pa
 
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 from layerlens.files.mapped import spilled
-from layerlens.importers.cells import as_ids, as_typed, holds_lists, is_text, lists, numbers, numbers_or_none
+from layerlens.importers.cells import (
+    as_typed,
+    holds_lists,
+    holds_plain_values,
+    ids_in,
+    is_text,
+    lists,
+    numbers,
+    numbers_or_none,
+)
 from layerlens.importers.class_columns import class_of, split_name
 from layerlens.importers.content import Content
 from layerlens.importers.long_tables import by_layer
-from layerlens.importers.roles import unassigned
+from layerlens.importers.roles import named_ids, unassigned
 from layerlens.importers.table_roles import table_roles
 from layerlens.tabular.chunks import Chunk
-from layerlens.tabular.columns import whole_number
+from layerlens.tabular.columns import class_number, distinct_texts, whole_number
 from layerlens.tabular.delimited import layout_of
 from layerlens.tabular.layout import NUMBER
-from layerlens.tabular.names import ROW_INDEX, columns_for
+from layerlens.tabular.names import ROW_INDEX, columns_for, plain
 from layerlens.tabular.reading import DELIMITED_SUFFIXES, joined, read_chunks
 from layerlens.tabular.text import format_suffix
 from layerlens.trace.labels import label_column
 
 MAX_IDENTIFIERS = 32
+TOTALS = ("total", "grandtotal", "sum", "mean", "average")
 
 
 def table_content(
@@ -36,46 +45,72 @@ def table_content(
     """`chosen`, `layers` and `classes` are what the user gave."""
     is_bare = _is_bare_matrix(file)
     chosen = {"logits": "*", **chosen} if is_bare else chosen
-    chunks = read_chunks(file, chosen.values(), header=not is_bare)
-    first = next(chunks)
+    read = partial(read_chunks, file, chosen.values(), header=not is_bare)
+    first = next(read())
     roles = table_roles(first, chosen, classes)
     unused = unassigned(first.cells.column_names, roles)
     identifiers = roles.get("ids", [])[:1] + _possible_identifiers(first, unused)
-    single = [found[0] for role, found in roles.items() if role not in ("logits", "labels")]
-    kept, labels = [], []
+    content = Content(file, order="layers-first", sources=roles, unused=[n for n in unused if n != ROW_INDEX])
+    narrow_names = [found[0] for role, found in roles.items() if role not in ("logits", "labels")] + identifiers
+    expected, kept, labels = set(first.cells.column_names), [], []
 
     def each_chunk() -> Iterator[Chunk]:
-        for chunk in chain([first], chunks):
-            present = [name for name in dict.fromkeys(single + identifiers) if name in chunk.cells.column_names]
-            kept.append(replace(chunk, cells=chunk.cells.select(present)))
+        for chunk in read(numeric=[] if _has_lists(first, roles) else roles.get("logits", [])):
+            if lacking := expected.difference(chunk.cells.schema.names):
+                raise LayerlensError(f"From {chunk.place(0)} on, there is no {some(sorted(lacking))}.")
+            chunk = _without_total(chunk, content)
+            kept.append(replace(chunk, cells=chunk.cells.select(list(dict.fromkeys(narrow_names)))))
             if "labels" in roles:
                 labels.append(labels_in(chunk, roles["labels"]))
             yield chunk
 
-    content = Content(file, order="layers-first", sources=roles, unused=[n for n in unused if n != ROW_INDEX])
     if "logits" in roles:
         _read_logits(content, first, each_chunk())
     else:
         deque(each_chunk(), 0)
     narrow = joined(kept)
-    content.identifiers = {name: as_ids(as_typed(narrow.cells[name])) for name in identifiers}
+    column_of = {role: narrow.cells[found[0]] for role, found in roles.items() if role not in ("logits", "labels")}
+    content.identifiers = {name: ids_in(narrow.cells[name]) for name in identifiers}
     if "labels" in roles:
         content.labels, content.untyped = np.concatenate(labels), is_text(first.cells[roles["labels"][0]])
     if "prediction" in roles:
-        content.prediction = as_typed(narrow.cells[roles["prediction"][0]])[None]
+        content.prediction = as_typed(column_of["prediction"])[None]
     if "confidence" in roles:
         content.confidence = numbers(narrow, roles["confidence"][:1]).T
     if "split" in roles:
-        content.split = as_typed(narrow.cells[roles["split"][0]])
+        content.split = as_typed(column_of["split"])
     if "ids" in roles:
-        if narrow.cells[roles["ids"][0]].null_count:
-            blank = narrow.cells[roles["ids"][0]].is_null().to_numpy().argmax()
-            raise LayerlensError(f"{narrow.place(blank)} has no `{roles['ids'][0]}`.")
-        content.ids = content.identifiers[roles["ids"][0]]
+        _read_ids(content, narrow, is_required="ids" in chosen or "layers" in roles)
     if "layers" not in roles:
         return content
     cost = numbers(narrow, roles["cost"][:1])[:, 0] if "cost" in roles else None
-    return by_layer(content, as_ids(as_typed(narrow.cells[roles["layers"][0]])), cost, layers)
+    return by_layer(content, ids_in(column_of["layers"]), cost, layers)
+
+
+def _has_lists(first: Chunk, roles: Mapping[str, Sequence[str]]) -> bool:
+    return "logits" in roles and holds_lists(first.cells[roles["logits"][0]])
+
+
+def _without_total(chunk: Chunk, content: Content) -> Chunk:
+    """A spreadsheet's last row may sum up the others, and say so where they have their ids."""
+    name = chunk.cells.field(0).name
+    word = chunk.cells[name][-1].as_py()
+    is_class = name in (*content.sources.get("labels", ()), *content.sources.get("prediction", ()))
+    if is_class or len(chunk.cells) == 1 or not isinstance(word, str) or plain(word) not in TOTALS:
+        return chunk
+    content.unused_rows.append(f"the row `{word}`")
+    return replace(chunk, cells=chunk.cells[:-1], numbers=chunk.numbers[:-1])
+
+
+def _read_ids(content: Content, narrow: Chunk, is_required: bool) -> None:
+    name = content.sources["ids"][0]
+    ids, blanks = content.identifiers[name], narrow.cells[name].is_null().to_numpy()
+    if not (is_required or named_ids([name], content.file)) and (blanks.any() or len(pd.unique(ids)) < len(ids)):
+        del content.sources["ids"]  # Only its first rows looked like ids.
+    elif blanks.any():
+        raise LayerlensError(f"{narrow.place(blanks.argmax())} has no `{name}`.")
+    else:
+        content.ids = ids
 
 
 def _is_bare_matrix(file: Path) -> bool:
@@ -96,8 +131,10 @@ def labels_in(chunk: Chunk, names: Sequence[str]) -> np.ndarray:
     if len(names) == 1:
         column = chunk.cells[names[0]]
         return _hot_places(lists(chunk, names[0])) if holds_lists(column) else as_typed(column)
-    hot = np.column_stack([chunk.cells[name].cast(pa.string()).to_numpy() for name in names])
-    hot = pd.DataFrame(hot).isin(["1", "1.0", "true", "True", "TRUE"]).to_numpy()
+    hot = np.empty((len(chunk.cells), len(names)))
+    for at, name in enumerate(names):
+        texts, places = distinct_texts(as_typed(chunk.cells[name]))
+        hot[:, at] = np.array([class_number(text or "0") for text in texts], float)[places]
     return np.array([*map(class_of, names), None], object)[np.maximum(_hot_places(hot), -1)]
 
 
@@ -110,7 +147,7 @@ def _possible_identifiers(first: Chunk, unused: list[str]) -> list[str]:
     found = []
     for name in dict.fromkeys(named + unused):
         column = first.cells[name]
-        if column.type.num_fields or "binary" in str(column.type) or holds_lists(column):
+        if not holds_plain_values(column):
             continue
         values = numbers_or_none(column)
         if values is None or (values == values.round()).all():
@@ -121,7 +158,7 @@ def _possible_identifiers(first: Chunk, unused: list[str]) -> list[str]:
 def _read_logits(content: Content, first: Chunk, chunks: Iterator[Chunk]) -> None:
     """From a column of lists per layer, or a column of numbers per class."""
     names = content.sources["logits"]
-    if holds_lists(first.cells[names[0]]):
+    if _has_lists(first, content.sources):
         length = lists(first, names[0]).shape[1]
         logits = spilled(np.stack([lists(chunk, name, length) for name in names], axis=1) for chunk in chunks)
         content.logits, content.layers = logits.swapaxes(0, 1), names if len(names) > 1 else None

@@ -33,7 +33,7 @@ def find_layout(lines: Sequence[str], named: Iterable[str] = ()) -> Layout:
     """From a file's first lines: the reading whose header has the most known names, and then the most even rows."""
     known = {*chain.from_iterable(ALIASES.values()), *(plain(name) for text in named for name in text.split(","))}
     # The csv module takes no long cells, and only their number matters here.
-    lines = [LONG_CELL.sub("...", LONG_QUOTED_CELL.sub("...", line)) for line in lines]
+    lines = [LONG_CELL.sub("...", LONG_QUOTED_CELL.sub("...", line)) if len(line) > 50_000 else line for line in lines]
     layouts = [_layout(lines, separator, known) for separator in SEPARATORS]
     best = max(layouts, key=lambda layout: (layout.known_names, layout.regularity))
     if len(best.first) > 1 and (best.known_names or best.regularity > 0.5):
@@ -48,7 +48,7 @@ def _layout(lines: Sequence[str], separator: str, known: set[str]) -> Layout:
     if not rows:
         return Layout(separator, 0, [], 0, 0, 0)
     usual = _commonest(_extent(cells) for cells in rows.values())
-    names_in = {line: sum(plain(cell) in known for cell in cells) for line, cells in rows.items()}
+    names_in = {line: sum(_is_known(cell, known) for cell in cells) for line, cells in rows.items()}
     start = next(line for line, cells in rows.items() if _extent(cells) >= usual)
     for line, cells in rows.items():
         # One known word among other cells may well be a value, such as the class `y`.
@@ -60,6 +60,10 @@ def _layout(lines: Sequence[str], separator: str, known: set[str]) -> Layout:
     width = max(_commonest(below or [0]), _extent(rows[start]))
     regularity = sum(len(cells) == width for cells in rows.values()) / len(rows) if width > 1 else 0
     return Layout(separator, start, rows[start], width, names_in[start], regularity)
+
+
+def _is_known(cell: str, known: set[str]) -> bool:
+    return cell[:1] not in "-0123456789" and plain(cell) in known
 
 
 def _rows(lines: Sequence[str], separator: str) -> dict[int, list[str]]:

@@ -45,8 +45,13 @@ def read_table(path: str | Path, named: Iterable[str] = (), *, header: bool = Tr
     return joined(list(read_chunks(path, named, header=header))).frame()
 
 
-def read_chunks(path: str | Path, named: Iterable[str] = (), *, header: bool = True) -> Iterator[Chunk]:
-    """As `read_table`, but a few megabytes at a time. There is at least one chunk, and none is empty."""
+def read_chunks(
+    path: str | Path, named: Iterable[str] = (), *, header: bool = True, numeric: Iterable[str] = ()
+) -> Iterator[Chunk]:
+    """As `read_table`, but a few megabytes at a time. There is at least one chunk, and none is empty.
+
+    The `numeric` columns of delimited text come as float32, which is faster, in each chunk where all are plain numbers.
+    """
     path = Path(path)
     if not path.exists():
         raise LayerlensError(f"There is no file at {path}.")
@@ -55,7 +60,7 @@ def read_chunks(path: str | Path, named: Iterable[str] = (), *, header: bool = T
     elif format_suffix(path) in JSON_LINES_SUFFIXES:
         chunks = json_lines_chunks(path)
     else:
-        chunks = delimited_chunks(path, named, header)
+        chunks = delimited_chunks(path, named, header, set(numeric))
     chunks = (chunk for chunk in chunks if len(chunk.cells))
     if (first := next(chunks, None)) is None:
         raise LayerlensError(f"{path} has no rows below its header.")

@@ -5,8 +5,9 @@ import io
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import lru_cache
 from pathlib import Path
-from typing import IO, Any, TextIO
+from typing import Any, TextIO
 
 import chardet
 
@@ -27,16 +28,15 @@ def _open_bytes(path: Path) -> Any:
     return gzip.open(path) if path.suffix.lower() == ".gz" else path.open("rb")
 
 
-def _encoding_of(path: Path) -> str:
+@lru_cache(maxsize=16)
+def _encoding_of(path: Path, version: tuple[int, ...]) -> str:
+    """Remembered for each `version` of a file, since finding it may take a pass over the whole."""
     with _open_bytes(path) as stream:
         # ASCII is the same in all of them, so it shows nothing.
-        sample = next((block for block in _blocks(stream) if not block.isascii()), b"ASCII")
-    return chardet.detect(sample, include_encodings=ENCODINGS, max_bytes=len(sample))["encoding"] or "utf-8"
-
-
-def _blocks(stream: IO[bytes]) -> Iterator[bytes]:
-    while block := stream.read(BLOCK_BYTES):
-        yield block + stream.readline(BLOCK_BYTES)
+        while (sample := stream.read(BLOCK_BYTES)) and sample.isascii():
+            pass
+        sample += stream.readline(BLOCK_BYTES)
+    return chardet.detect(sample, include_encodings=ENCODINGS, max_bytes=2 * BLOCK_BYTES)["encoding"] or "utf-8"
 
 
 @contextmanager
@@ -44,7 +44,8 @@ def open_text(path: Path) -> Iterator[TextIO]:
     """The file as text, with every kind of line ending read as a newline. Errors name the file."""
     with reading(path), _open_bytes(path) as stream:
         try:
-            yield io.TextIOWrapper(stream, _encoding_of(path))
+            status = path.stat()
+            yield io.TextIOWrapper(stream, _encoding_of(path, (status.st_ino, status.st_size, status.st_ctime_ns)))
         except UnicodeError as error:
             raise LayerlensError(f"{path} is not text in one encoding. Save it as UTF-8.") from error
         except (EOFError, zlib.error) as error:

@@ -4,6 +4,7 @@ from collections import Counter
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from layerlens.analysis.costs import Costs
 from layerlens.analysis.inputs import as_array, as_column
@@ -28,7 +29,7 @@ def as_ids(values: Any, count: int) -> np.ndarray:
         return np.arange(count)
     ids = as_column(as_array(values, keep_text=True), count, "sample ids")
     ids = ids.astype(np.int64) if ids.dtype.kind in "iu" else as_texts(ids)
-    if len(set(ids.tolist())) < count:
+    if not pd.Index(ids).is_unique:
         repeated, times = Counter(ids.tolist()).most_common(1)[0]
         raise LayerlensError(f"The sample id {repeated} occurs {times} times. Keep one.")
     return ids

@@ -14,6 +14,8 @@ from layerlens.tabular.columns import are_signs, class_number, distinct_texts, i
 BY_NAME, BY_INDEX, BY_SIGN = "class names", "class indices, from 0", "-1 for the first class and 1 for the second"
 # Standard errors by which the model must agree better with one reading of the labels than with another.
 CLEAR = 3
+# More, for a reading that nothing else suggests, so that a model at chance is not taken for a misread one.
+CLEAR_UNPROMPTED = 4
 
 
 @dataclass(frozen=True)
@@ -88,13 +90,17 @@ def match_labels(
         raise _mismatch(texts, classes)
     indices = Matched(np.array(by_index)[places], BY_INDEX)
     if not by_name or by_name == by_index:
-        _refuse_shifted(texts, places, len(classes), predict)
+        if predict:
+            _refuse_renumbered(texts, places, len(classes), predict)
         return indices
     names = Matched(np.array(by_name)[places], BY_NAME)
     # A data loader gives indices, also for folders that are named 0, 1, 10, 11, 2.
     are_indices_reordered = sorted(classes) == sorted(map(str, range(len(classes))))
     likely, other = (indices, names) if are_indices_reordered and not is_text else (names, indices)
-    lead = _lead(other.labels, likely.labels, predict()) if predict else 0
+    if predict is None:
+        return likely
+    predicted = predict()
+    lead = _lead(other.labels == predicted, likely.labels == predicted)
     if 0 < lead < CLEAR:
         raise LayerlensError(
             f"The labels could be the names of the classes {some(classes)}, or their indices from 0. Say which with "
@@ -137,32 +143,38 @@ def _has_no_label(text: str) -> bool:
     return is_unlabelled(text) or text == "None"
 
 
-def _lead(labels: np.ndarray, others: np.ndarray, predicted: np.ndarray) -> float:
-    """By how many standard errors the model agrees more with `labels` than with `others`."""
-    wins = int(np.count_nonzero((labels == predicted) & (others != predicted)))
-    losses = int(np.count_nonzero((others == predicted) & (labels != predicted)))
+def _lead(is_right: np.ndarray, is_right_otherwise: np.ndarray) -> float:
+    """By how many standard errors the model is more often right under one reading of the labels than under another."""
+    wins, losses = int((is_right & ~is_right_otherwise).sum()), int((is_right_otherwise & ~is_right).sum())
     return (wins - losses) / max(wins + losses, 1) ** 0.5
 
 
-def _refuse_shifted(texts: list[str], places: np.ndarray, count: int, predict: Callable[[], np.ndarray] | None) -> None:
-    """Labels that count from 1 or from -1 pass for indices when the last class is absent, or -1 for unlabelled."""
+def _refuse_renumbered(texts: list[str], places: np.ndarray, count: int, predict: Callable[[], np.ndarray]) -> None:
+    """Labels may pass for indices and still be numbered otherwise than the logits. Only the model can show that."""
     numbers = np.array([-100 if (number := class_number(text)) is None else number for text in texts])
     given = numbers[numbers != -100]
-    if predict is None or not len(given) or given.min() not in (1, -1):
+    if not len(given):
         return
-    first = int(given.min())
-    if given.max() - first >= count:
+    # The label of each class, in the order of the logits.
+    numberings = []
+    if given.min() in (1, -1) and np.ptp(given) < count:
+        numberings.append(np.arange(count) + given.min())
+    if count > 10:
+        text_order = np.argsort(np.arange(count).astype(str))
+        numberings += [text_order, np.argsort(text_order)]
+    if not numberings:
         return
-    # Samples marked -1 would count for the shifted reading alone.
-    labels = np.where(numbers >= 0, numbers, -100)[places]
-    predicted = predict()
-    is_better = _lead(labels - first, labels, predicted) >= CLEAR
-    if is_better and len(np.unique(predicted[labels - first == predicted])) > 1:
-        raise LayerlensError(
-            f"The labels run from {first} to {given.max()}, and fit far better if {first} is the first class. "
-            f"If so, list the classes from {first} with --classes (classes= in Python). "
-            "If not, pass --labels-are indices (in Python, give each label's name as text)."
-        )
+    # Samples marked -1 would count for one numbering alone.
+    labels, predicted = np.where(numbers >= 0, numbers, -100)[places], predict()
+    for numbering in numberings:
+        agrees = labels == numbering[predicted]
+        # A model that always says the same would fit whichever numbering gave it the commonest label.
+        if _lead(agrees, labels == predicted) >= CLEAR_UNPROMPTED and len(np.unique(predicted[agrees])) > 1:
+            raise LayerlensError(
+                f"The labels fit far better if the logits are for the labels {some(map(str, numbering))}, in that "
+                "order. If so, list the classes like that with --classes (classes= in Python). "
+                "If not, pass --labels-are indices (in Python, give each label's name as text)."
+            )
 
 
 def _mismatch(texts: list[str], classes: Sequence[str]) -> LayerlensError:
