@@ -301,6 +301,44 @@ class TestLabels:
         file = saved(per_class(Z, id=range(N), file=FILES))
         assert accuracy(asked("two ways", file, {"match": "file"}, labels=labels)) == RIGHT
 
+    def test_also_sentences_that_nearly_identify_a_row(self):
+        texts, labels = np.array([f"sentence {row % (N - 1)}" for row in range(N)]), np.array([*Y[:-1], Y[0]])
+        side = saved(pd.DataFrame({"sentence": texts, "label": labels}).iloc[SHUFFLED], "y.csv")
+        trace = asked("text=sentence", saved(per_class(Z, text=texts)), {"match": "text=sentence"}, labels=side)
+        assert trace.labels.tolist() == labels.tolist()
+
+    def test_also_ids_under_two_names_of_which_one_is_lacking(self):
+        side = saved(pd.DataFrame({"key": [1, *SHUFFLED[1:] + 1000], "label": Y}).sort_values("key"), "y.csv")
+        with pytest.raises(ll.LayerlensError, match="uid=key"):
+            read_trace(saved(per_class(Z, uid=SHUFFLED + 1000)), labels=side)
+
+    def test_also_one_label_for_each_patient(self):
+        side = saved(pd.DataFrame({"patient": range(30), "label": Y[:30]}), "y.csv")
+        trace = read_trace(saved(per_class(Z, patient=SHUFFLED // 10)), labels=side)
+        assert trace.labels.tolist() == Y[SHUFFLED // 10].tolist()
+
+    def test_also_a_prediction_that_is_called_label(self):
+        file = saved(pd.DataFrame({"label": P2.argmax(axis=1), "probability": P2.max(axis=1)}))
+        keys = {"prediction": "label", "confidence": "probability"}
+        assert accuracy(asked("prediction=label", file, {"keys": keys}, labels=written("y.txt", Y2))) == RIGHT2
+
+    def test_also_a_class_that_is_named_like_a_header(self):
+        np.save("z.npy", Z2)
+        names = np.array(["other", "target"])
+        assert (
+            accuracy(read_trace("z.npy", labels=written("y.txt", names[Y2]), classes=written("c.txt", names))) == RIGHT2
+        )
+
+    def test_also_names_that_start_with_a_number(self):
+        np.savez("a.npz", logits=Z3, labels=Y3)
+        names = ("2 stars", "1 star", "3 stars")
+        assert read_trace("a.npz", classes=written("c.txt", names)).classes == names
+
+    def test_also_a_failed_row_among_numbers(self):
+        frame = pd.DataFrame({"label": [0, 1, "NA"], "prediction": [0, 1, "NA"], "confidence": 0.9})
+        with pytest.raises(ll.LayerlensError, match="no prediction"):
+            read_trace(saved(frame))
+
     def test_also_a_shuffled_index(self):
         np.save("z.npy", Z)
         pd.DataFrame({"label": Y}).iloc[SHUFFLED].to_csv("y.csv")

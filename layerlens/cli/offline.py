@@ -1,5 +1,6 @@
 """The commands that need no model, and never load torch."""
 
+import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -15,9 +16,11 @@ if TYPE_CHECKING:
 def announce(trace: "BaseTrace", understood: Sequence[str] = ()) -> None:
     from layerlens.tables.summary import chance_warning, headline
 
-    if warning := chance_warning(trace):
-        print(warning)
-    print(*understood, f"Wrote {trace.path}: {headline(trace)}.", f"Next: layerlens analyze {trace.path}", sep="\n")
+    lines = [chance_warning(trace), *understood, f"Wrote {trace.path}: {headline(trace)}."]
+    text = "\n".join([*filter(None, lines), f"Next: layerlens analyze {trace.path}"])
+    # The run is written by now, so a class name that the terminal lacks must not end in an error.
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def import_(

@@ -8,7 +8,7 @@ from typing import Any
 from layerlens.errors import LayerlensError
 from layerlens.importers.bundles import BUNDLE_SUFFIXES, read_bundle
 from layerlens.importers.roles import ask_for
-from layerlens.importers.side_tables import read_json_text, read_side_table, without_heading
+from layerlens.importers.side_tables import read_json_text, read_side_table, split_pairs, without_heading
 from layerlens.tabular.chunks import Chunk
 from layerlens.tabular.columns import whole_number
 from layerlens.tabular.names import ALIASES, ROW_INDEX, find_column, plain
@@ -41,7 +41,7 @@ def read_class_file(file: Path, chosen: str | None, count: int | None) -> ClassF
         return ClassFile(as_texts(content[name]).tolist())
     table = read_side_table(file, [*NAME_HEADINGS, *NUMBER_HEADINGS, *([chosen] if chosen else [])], count)
     if not isinstance(table, Chunk):
-        return ClassFile(_from_lines(table, chosen, count, file))
+        return _numbered_or_plain(_from_lines(table, chosen, count, file), file)
     columns = {name: ["" if v is None else str(v) for v in values] for name, values in table.cells.to_pydict().items()}
     if len(table.cells) == 1:
         return ClassFile([values[0] for values in columns.values()])
@@ -50,12 +50,28 @@ def read_class_file(file: Path, chosen: str | None, count: int | None) -> ClassF
 
 def _from_lines(lines: list[str], chosen: str | None, count: int | None, file: Path) -> list[str]:
     names = [line for line in without_heading(lines, [*NAME_HEADINGS, plain(chosen or "name")], count) if line]
+    filled = [line for line in lines if line]
+    if len(filled) == count != len(names):
+        raise LayerlensError(
+            f"{file} has {len(names)} classes below `{filled[0]}`, but the logits have {count}. "
+            f"If `{filled[0]}` is a class too, put the line `classes` above it."
+        )
     # pandas heads a Series that has no name with 0.
     if names[:1] == ["0"] and format_suffix(file) == ".csv":
         is_odd_one_out = "0" in names[1:] or all(whole_number(name) is None for name in names[1:])
         if is_odd_one_out if count is None else len(names) == count + 1:
             return names[1:]
     return names
+
+
+def _numbered_or_plain(lines: list[str], file: Path) -> ClassFile:
+    """`2 cat` is class 2, but `2 stars` beside `3 stars` is a name."""
+    if pairs := split_pairs(lines):
+        numbers, names = pairs
+        counted = [list(map(str, range(first, first + len(names)))) for first in (0, 1)]
+        if len(set(names)) == len(names) and any(set(numbers) == set(each) for each in counted):
+            return _from_columns({"id": numbers, "name": names}, None, file)
+    return ClassFile(lines)
 
 
 def _from_json(content: Any, chosen: str | None, file: Path) -> ClassFile:

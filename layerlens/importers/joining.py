@@ -16,6 +16,8 @@ from layerlens.tabular.columns import whole_number
 from layerlens.tabular.names import ALIASES, find_column, plain
 
 POSITION, ROW = "position", "row"
+# So many values may be in two columns by chance.
+FEW = 3
 Columns = Mapping[str, np.ndarray]
 
 # From exact to loose: 00007 may have lost its zeros in a spreadsheet, and a file its folder or its suffix.
@@ -55,7 +57,7 @@ def find_join(ours: Columns, theirs: Columns, labels: np.ndarray, match: str | N
     if match is not None:
         return _chosen_join(ours, theirs, labels, match, file)
     pairs = [(a, b) for a, b in product(ours, theirs) if _is_distinct(ours[a]) and _could_be_one(a, b, ours, theirs)]
-    joins = [join for a, b in pairs if (join := _join(a, b, ours[a], theirs[b], labels, file))]
+    joins = [_join(a, b, ours[a], theirs[b], labels, file) for a, b in pairs]
     joins += _join_on_all_shared(ours, theirs, labels, file)
     firm = [join for join in joins if _is_firm(join, ours, theirs)]
     if whole := [join for join in firm if join.is_whole]:
@@ -68,6 +70,10 @@ def find_join(ours: Columns, theirs: Columns, labels: np.ndarray, match: str | N
     if firm:
         best = max(firm, key=lambda join: np.count_nonzero(join.rows >= 0))
         raise _no_row(best, ours, file)
+    for a, b in _shared(ours, theirs):
+        # One label for several samples, such as all those of a patient.
+        if _is_distinct(theirs[b]) and (join := _join(a, b, ours[a], theirs[b], labels, file)).is_whole:
+            return join
     return _weak_join([join for join in joins if join.is_whole], ours, theirs, file)
 
 
@@ -99,8 +105,8 @@ def _join(a: str, b: str, ours: np.ndarray, theirs: np.ndarray, labels: np.ndarr
     are_numbers = ours.dtype.kind in "iu" and theirs.dtype.kind in "iu"
     for spell in SPELLINGS[:1] if are_numbers else SPELLINGS:
         wanted, index = (pd.Index(x if are_numbers else [spell(str(v)) for v in x.tolist()]) for x in (ours, theirs))
-        if wanted.has_duplicates or (index.has_duplicates and spell is not str and _is_distinct(theirs)):
-            continue
+        if spell is not str and (wanted.nunique() < len(pd.unique(ours)) or index.nunique() < len(pd.unique(theirs))):
+            continue  # This spelling merges ids that differ.
         firsts = np.flatnonzero(~index.duplicated())
         places = index[firsts].get_indexer(wanted)
         if np.count_nonzero(places >= 0) > np.count_nonzero(best.rows >= 0):
@@ -154,27 +160,32 @@ def _weak_join(joins: list[Join], ours: Columns, theirs: Columns, file: Path) ->
             f"`{join.theirs}` in {file} has the numbers of the outputs' `{join.ours}`, in another order. Pass "
             f"{join.option} to match by them, or --match {POSITION} if the rows are in the same order already."
         )
-    if joins:
-        return None
+    _refuse_columns_that_differ(ours, theirs, file)
+    if not joins:
+        _refuse_shuffled_row_numbers(theirs, file)
+    return None
+
+
+def _refuse_columns_that_differ(ours: Columns, theirs: Columns, file: Path) -> None:
+    for a, b in product(ours, theirs):
+        if is_counter(a) or is_counter(b) or len(ours[a]) != len(theirs[b]) or np.array_equal(ours[a], theirs[b]):
+            continue
+        common = set(ours[a].tolist()).intersection(theirs[b].tolist())
+        if plain(a) == plain(b) or len(common) > max(len(ours[a]) / 2, FEW):
+            raise LayerlensError(
+                f"`{b}` in {file} and the outputs' `{a}` seem to be one thing, but differ from row to row. Pass "
+                f"--match '{a}={b}' to match by them, or --match {POSITION} if the rows are in the same order."
+            )
+
+
+def _refuse_shuffled_row_numbers(theirs: Columns, file: Path) -> None:
     for name, values in theirs.items():
-        if (
-            _is_shuffled(values)
-            and _is_distinct(values)
-            and values.min() in (0, 1)
-            and np.ptp(values) == len(values) - 1
-        ):
+        if _is_shuffled(values) and values.min() in (0, 1) and (np.diff(np.sort(values)) == 1).all():
             raise LayerlensError(
                 f"`{name}` in {file} holds row numbers in another order, and the outputs have no ids to match them by. "
                 f"Pass --match '{ROW}={name}' if they are the outputs' rows, or --match {POSITION} if the rows are in "
                 "the same order already."
             )
-    for a, b in _shared(ours, theirs):
-        if len(ours[a]) == len(theirs[b]) and not np.array_equal(ours[a], theirs[b]):
-            raise LayerlensError(
-                f"`{b}` differs between the rows of {file} and those of the outputs, and no column identifies a row. "
-                f"Give both files ids, or pass --match {POSITION} if the rows are in the same order."
-            )
-    return None
 
 
 def _is_shuffled(values: np.ndarray) -> bool:

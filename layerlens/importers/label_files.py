@@ -13,10 +13,11 @@ from layerlens.importers.bundles import BUNDLE_SUFFIXES, identifiers_among, read
 from layerlens.importers.cells import as_ids, holds_plain_values, ids_in, is_text
 from layerlens.importers.ordering import numbered_order
 from layerlens.importers.roles import ask_for
-from layerlens.importers.side_tables import read_json_text, read_side_table, without_heading
+from layerlens.importers.side_tables import read_json_text, read_side_table, split_pairs, without_heading
 from layerlens.importers.table_roles import is_zero_or_one, one_hot_family
 from layerlens.importers.tables import labels_in
 from layerlens.tabular.chunks import Chunk
+from layerlens.tabular.columns import whole_number
 from layerlens.tabular.names import ALIASES, ROW_INDEX, find_column, plain
 from layerlens.tabular.text import format_suffix
 from layerlens.trace.labels import label_column
@@ -41,7 +42,12 @@ def read_label_file(file: Path, chosen: str | None, count: int | None) -> LabelF
     table = read_side_table(file, [chosen] if chosen else [], count)
     if isinstance(table, Chunk):
         return _from_table(table, chosen, count)
-    return LabelFile(np.array(_from_lines(table, chosen, count, file), object), untyped=True)
+    lines = _from_lines(table, chosen, count, file)
+    if pairs := split_pairs(lines):
+        ids, labels = pairs
+        if len(set(labels)) < len(labels) or None not in map(whole_number, labels):
+            return LabelFile(np.array(labels, object), {"0": as_ids(np.array(ids, object))}, untyped=True)
+    return LabelFile(np.array(lines, object), untyped=True)
 
 
 def _from_json(content: Any, chosen: str | None, file: Path) -> LabelFile:

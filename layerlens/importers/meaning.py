@@ -1,5 +1,6 @@
 """What the values are, and which class each column is. The user's word, the names and the numbers must agree."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -48,7 +49,7 @@ def classes_of(content: Content, declared: ClassFile | None) -> tuple[ClassFile 
     """The classes, and the order to put the logits' columns in, where their names show another than the declared."""
     own = content.column_classes
     if declared is None:
-        return (None if own is None else ClassFile(own)), None
+        return (None if own is None else ClassFile(own, _numbers_in(own))), None
     if own is None or len(own) != len(declared.names):
         return declared, None
     if own == list(map(str, range(len(own)))) and not content.has_columns_shuffled:
@@ -65,6 +66,14 @@ def classes_of(content: Content, declared: ClassFile | None) -> tuple[ClassFile 
             f"{some(declared.names)}. Spell them alike, or leave out --classes."
         )
     return ClassFile(declared.names, [*declared.aliases, own]), None
+
+
+def _numbers_in(names: list[str]) -> list[list[str]]:
+    """The classes class_1 and class_2 may be labelled 1 and 2."""
+    matches = [re.fullmatch(r"(\D+)(\d+)", name) for name in names]
+    if not all(matches) or len({match[1] for match in matches if match}) > 1:
+        return []
+    return [[match[2] for match in matches if match]]
 
 
 def require_second_class(content: Content, classes: Sequence[str]) -> None:

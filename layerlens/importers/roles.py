@@ -5,6 +5,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 
 from layerlens.errors import LayerlensError, require_choice, some
+from layerlens.importers.ordering import numbered_order
 from layerlens.tabular.names import ROW_INDEX, columns_for, find_column, plain
 
 ROLES = ("logits", "labels", "prediction", "confidence", "split", "cost", "layers", "classes", "ids")
@@ -38,7 +39,8 @@ def _chosen(names: list[str], role: str, listed: str, file: Path) -> list[str]:
     found = []
     for wanted in [listed] if listed in names else listed.split(","):
         matching = [name for name in names if "*" in wanted and fnmatchcase(name, wanted)]
-        found += matching or [str(find_column(names, role, wanted, where=file))]
+        matching = matching or [str(find_column(names, role, wanted, where=file))]
+        found += numbered_order(matching) or matching
     return found
 
 

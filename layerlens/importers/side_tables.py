@@ -2,6 +2,7 @@
 
 import csv
 import json
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -12,13 +13,13 @@ import pyarrow as pa
 
 from layerlens.errors import LayerlensError
 from layerlens.tabular.chunks import Chunk
-from layerlens.tabular.columns import whole_number
 from layerlens.tabular.delimited import layout_of
 from layerlens.tabular.layout import NUMBER, ONE_COLUMN
 from layerlens.tabular.names import ALIASES, plain
 from layerlens.tabular.reading import JSON_LINES_SUFFIXES, PARQUET_SUFFIXES, joined, read_chunks
 from layerlens.tabular.text import format_suffix, open_text
 
+PAIR = re.compile(r"([^\s,;]*?\d[^\s,;]*?|[^\s,;]+\.\w+)(?:[,;]|:?\s)\s*(.+)")
 LIST_SUFFIXES = (".txt", ".names", ".labels", ".lst", "")
 
 
@@ -33,12 +34,11 @@ def read_side_table(file: Path, named: Sequence[str], count: int | None) -> Chun
     filled = [line.strip() for line in lines if line.strip()]
     if not filled:
         raise LayerlensError(f"{file} is empty.")
-    if layout.separator in (ONE_COLUMN, " ") and (pairs := _numbered_lines(filled, file)):
-        return pairs
     # In a list, a comma is part of a name, as in "tench, Tinca tinca".
     is_evident = layout.known_names > 1 or layout.separator == "\t" or not layout.first[0]
     is_evident = is_evident or any(NUMBER.fullmatch(cell) for cell in layout.first) or len(filled) == 1
-    if layout.separator == ONE_COLUMN or (suffix in LIST_SUFFIXES and not is_evident):
+    is_list = suffix in LIST_SUFFIXES or (not layout.known_names and all(", " in line for line in filled))
+    if layout.separator == ONE_COLUMN or (is_list and not is_evident):
         return [_unquoted(line.strip()) for line in lines]
     bare = joined(list(read_chunks(file, named, header=False)))
     used = [name for name in bare.cells.column_names if bare.cells[name].null_count < len(bare.cells)]
@@ -57,16 +57,11 @@ def _unquoted(line: str) -> str:
     return line.rstrip(",;")
 
 
-def _numbered_lines(lines: list[str], file: Path) -> Chunk | None:
-    """Lines such as `img7.jpg 3` or `3: tabby cat`, whose first word is never repeated."""
-    pairs = [line.split(maxsplit=1) for line in lines]
-    if len(pairs) < 2 or any(len(pair) != 2 for pair in pairs):
-        return None
-    firsts, rests = [pair[0].rstrip(":") for pair in pairs], [pair[1] for pair in pairs]
-    has_numbers = any(all(whole_number(text) is not None for text in texts) for texts in (firsts, rests))
-    if not has_numbers or len(set(firsts)) < len(firsts) or any(" " in rest and rest[0].isdigit() for rest in rests):
-        return None
-    return Chunk(pa.table({"0": firsts, "1": rests}), np.arange(len(lines)) + 1, file)
+def split_pairs(lines: list[str]) -> tuple[list[str], list[str]] | None:
+    """The two parts of lines such as `img7.jpg 3` or `3: tabby cat`, if no first part is repeated."""
+    pairs = [PAIR.fullmatch(line) for line in lines if line]
+    firsts, rests = [pair[1] for pair in pairs if pair], [pair[2] for pair in pairs if pair]
+    return (firsts, rests) if len(set(firsts)) == len(pairs) > 1 else None
 
 
 def _has_header(cells: pa.Table, named: Sequence[str], count: int | None) -> bool:
@@ -76,6 +71,8 @@ def _has_header(cells: pa.Table, named: Sequence[str], count: int | None) -> boo
         return False
     if columns[0][0] is None or sum(plain(top or "") in known for top, *_ in columns) > 1:
         return True
+    if count == len(cells) - 1 and [top for top, *_ in columns] == [str(at) for at in range(len(columns))]:
+        return True  # As pandas heads columns that have no names.
     for top, *below in columns:
         if top is None or NUMBER.fullmatch(top) or top in below:
             continue
@@ -87,11 +84,12 @@ def _has_header(cells: pa.Table, named: Sequence[str], count: int | None) -> boo
 def without_heading(lines: list[str], headings: Sequence[str], count: int | None) -> list[str]:
     """The values of a list, without a title or a header above them. Blank lines among them are kept."""
     filled = [at for at, line in enumerate(lines) if line]
-    headed = [at for at in filled[:5] if plain(lines[at]) in headings]
-    # A value may be called `y` or `name` too, but then it comes again, or is needed to make up the count.
-    headed = [at for at in headed if lines[at] not in lines[at + 1 :] or len(lines[at]) > 1]
-    if headed and not (headed[0] != filled[0] and len(filled) == count):
-        return [line for line in lines[headed[0] + 1 :] if line != lines[headed[0]] or len(filled) - 1 == count]
+    for at in filled[:5]:
+        # A value may be called `y` or `name` too, but then it comes again, or is needed to make up the count.
+        is_surplus = at == filled[0] and len(filled) - 1 == count
+        is_value = lines[at] in lines[at + 1 :] or (at != filled[0] and len(filled) == count)
+        if plain(lines[at]) in headings and (is_surplus or not is_value):
+            return lines[at + 1 :]
     if count is not None and len(filled) > count:
         start = filled[-count - 1] + 1
         is_titled = not lines[start] and len(filled) - count <= 3

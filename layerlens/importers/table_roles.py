@@ -8,12 +8,12 @@ import pyarrow.compute as pc
 
 from layerlens.analysis.inputs import folded
 from layerlens.errors import LayerlensError, some
-from layerlens.importers.cells import holds_lists, holds_plain_values, numbers, numbers_or_none
+from layerlens.importers.cells import as_typed, holds_lists, holds_plain_values, numbers, numbers_or_none
 from layerlens.importers.class_columns import class_of, families, is_label_word, is_value_word, kind_named
 from layerlens.importers.ordering import numbered_order
 from layerlens.importers.roles import ask_for, assign_roles, named_ids, unassigned
 from layerlens.tabular.chunks import Chunk
-from layerlens.tabular.columns import class_number
+from layerlens.tabular.columns import class_number, distinct_texts, is_unlabelled
 from layerlens.tabular.names import ROW_INDEX, columns_for, plain
 from layerlens.trace.probabilities import sum_to_one, total_of
 
@@ -167,15 +167,24 @@ def _read_one_value(first: Chunk, roles: Roles, single: list[str]) -> None:
     if "prediction" in roles and is_fraction:
         is_binary = pc.count_distinct(first.cells[roles["prediction"][0]]).as_py() <= 2
         roles["logits" if is_binary and values.min() < half else "confidence"] = single
-    elif is_fraction and values.min() >= half and len(values) >= 10 and "labels" in roles:
-        label = roles["labels"][0]
+    elif is_fraction and (label := _label_that_may_be_predicted(first, values.min() >= half)):
         raise LayerlensError(
-            f"In {first.file}, `{single[0]}` is never below a half, so it could be the confidence in `{label}`. If so, "
+            f"In {first.file}, `{single[0]}` could be the confidence in `{label}`, as a prediction. If so, "
             f"pass --key prediction={label} --key confidence={single[0]}. "
             f"If it is the probability of the second class, pass --key logits={single[0]}."
         )
     else:
         roles["logits"] = single
+
+
+def _label_that_may_be_predicted(first: Chunk, is_always_sure: bool) -> str | None:
+    """A transformers pipeline calls its prediction `label`, and its confidence `score`."""
+    for name in columns_for(first.cells.column_names, "labels"):
+        if holds_plain_values(first.cells[name]):
+            classes = [text for text in distinct_texts(as_typed(first.cells[name]))[0] if not is_unlabelled(text)]
+            if len({folded(text) for text in classes}) > 2 or (is_always_sure and len(first.cells) >= 10):
+                return name
+    return None
 
 
 def _id_column(first: Chunk, roles: Roles) -> str | None:

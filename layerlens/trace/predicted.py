@@ -26,6 +26,11 @@ def classes_in(predictions: np.ndarray, labels: Any) -> list[str]:
     # NA and -1 mark a missing label, unless the model predicts them too.
     marks = {text for text in predicted | labelled if is_unlabelled(text) or text == "None"}
     meant = {text for text in marks if text and text in predicted and (text in labelled or text == "None")}
+    others = [class_number(text) for text in (predicted | labelled) - marks]
+    if None not in others:
+        # Among numbers, only the -1 of a scale such as -1, 0, 1 is a class.
+        is_scale = set(others) <= {0, 1} or any(number and number < 0 for number in others)
+        meant = {text for text in meant if is_scale and whole_number(text) == -1}
     names = (predicted | labelled) - (marks - meant)
     numbers = [number for name in names if (number := class_number(name)) is not None]
     if len(numbers) == len(names):
