@@ -14,6 +14,8 @@ import pyarrow as pa
 from measure import best_of, command
 from pyarrow import csv
 
+from layerlens.importers import read_trace
+
 SHAPES = ((1, 19_000, 1000), (12, 16_000, 100), (1, 1_650_000, 10))
 
 
@@ -26,15 +28,21 @@ def write(file, layers, samples, classes, seed):
     csv.write_csv(pa.Table.from_pandas(table), file)
 
 
+def import_into(file, run):
+    read_trace(file).save(run)
+
+
 def main():
     for shape in SHAPES:
         with tempfile.TemporaryDirectory() as name:
             write(file := Path(name, "cached.csv"), *shape, seed=int(np.random.default_rng().integers(1 << 30)))
             seconds, peak = min(command("import", file, "-o", Path(name, f"run{turn}")) for turn in range(3))
             loading = min(best_of(partial(pd.read_csv, file), 0)[1] for _ in range(3))
+            inside = min(best_of(partial(import_into, file, Path(name, f"call{turn}")), 0)[1] for turn in range(3))
             print(
                 f"import, {file.stat().st_size / 1e9:.2f} GB of CSV, {' x '.join(f'{size:,}' for size in shape)}: "
-                f"{seconds:.2f} s, {peak:.2f} GB. pandas loads it in {loading:.2f} s: {seconds / loading:.1f}x.",
+                f"pandas loads it in {loading:.2f} s. The command, with Python's start: {seconds:.2f} s "
+                f"({seconds / loading:.1f}x), {peak:.2f} GB. From Python: {inside:.2f} s ({inside / loading:.1f}x).",
                 flush=True,
             )
 

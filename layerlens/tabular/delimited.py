@@ -21,7 +21,7 @@ from layerlens.tabular.names import ROW_INDEX
 from layerlens.tabular.text import open_text
 
 TOP_LINES, TOP_CHARACTERS = 50, 1 << 19
-CHUNK_BYTES = 2 << 20
+FIRST_CHUNK_BYTES, CHUNK_BYTES = 1 << 20, 2 << 20
 # Each column of each chunk has a fixed cost, so a wide table is read in larger chunks.
 CHUNK_BYTES_PER_COLUMN, MAX_CHUNK_BYTES = 8192, 16 << 20
 LINES_IN_A_CELL = 10_000
@@ -97,7 +97,7 @@ def _blocks(path: Path, skipped: int, size: int) -> Iterator[_Block]:
     with open_text(path) as text:
         deque(islice(text, skipped), 0)
         line = skipped + 1
-        while start := text.read(size):
+        while start := text.read(size if line > skipped + 1 else min(size, FIRST_CHUNK_BYTES)):
             parts = [start, text.readline()]
             quotes = sum(part.count('"') for part in parts if '"' in part)
             while quotes % 2 and len(parts) < LINES_IN_A_CELL and (more := text.readline()):
