@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test
+.PHONY: install demo test test-gpu
 
 install: .venv/installed
 
@@ -14,6 +14,12 @@ test: .venv/installed-dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 	$(BIN)/pytest
+
+# DATA is any labelled images. Without it, the benchmark makes its own.
+test-gpu: .venv/installed-dev
+	$(BIN)/python -c "from layerlens.devices import choose_device; assert choose_device().type != 'cpu', 'No GPU works here.'"
+	$(BIN)/pytest tests/test_devices.py
+	$(BIN)/python benchmarks/device.py $(DATA)
 
 $(BIN)/pip:
 	$(PYTHON) -m venv .venv

@@ -7,6 +7,7 @@ import inputs
 import numpy as np
 import peers
 import torch
+from layerlens.training.resuming import Snapshot
 from measure import best_of, report
 from sklearn.linear_model import LogisticRegression
 
@@ -16,7 +17,6 @@ from layerlens.data.locate import open_data
 from layerlens.devices import choose_device
 from layerlens.heads.features import fit_and_select
 from layerlens.heads.linear_probe import fit_linear
-from layerlens.training.resuming import Snapshot
 
 
 def one_exp(logits):

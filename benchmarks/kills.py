@@ -17,7 +17,7 @@ import numpy as np
 
 import layerlens as ll
 from layerlens.files.access import digest
-from layerlens.models.loading import load_model
+from layerlens.models.adapters import load_model
 from layerlens.training.checkpoints import read_checkpoint
 
 

@@ -1,37 +1,41 @@
 """Choosing a device, a precision and a batch size that suit each other."""
 
-import ctypes
 import os
-import platform
-from functools import cache
 
 import torch
 
+from layerlens import onednn
 from layerlens.errors import LayerlensError, require_choice
+from layerlens.progress import note
 
+CPU = torch.device("cpu")
 PRECISIONS = {"float32": torch.float32, "bfloat16": torch.bfloat16, "float16": torch.float16}
 MAX_BATCH = 256
 # Past this, a batch's largest activation falls out of a CPU's cache.
 CPU_ACTIVATION_BYTES_PER_THREAD = 8 << 20
 ACCELERATOR_ACTIVATION_BYTES = 512 << 20
+CPU_RESIDENT_BYTES = 5 << 28
 
 
 def choose_device(name: str | None = None) -> torch.device:
-    """The named device, or else CUDA, MPS or the CPU, whichever comes first."""
-    counts = {"cuda": torch.cuda.device_count(), "mps": int(torch.backends.mps.is_available()), "cpu": 1}
-    present = [kind for kind, count in counts.items() if count]
-    numbered = [f"cuda:{index}" for index in range(counts["cuda"])]
-    require_choice("or absent device", name or present[0], present + numbered)
+    """The named device, or else the first of CUDA, MPS and the CPU that works."""
+    gpus = torch.cuda.device_count()
+    present = ["cuda"] * bool(gpus) + ["mps"] * torch.backends.mps.is_available() + ["cpu"]
+    require_choice("or absent device", name or present[0], present + [f"cuda:{index}" for index in range(gpus)])
     device = torch.device(name or present[0])
-    if device.type == "cuda":
+    if device.type == "cuda" and device.index is None:
         # Under torchrun, each process takes its own GPU.
-        device = torch.device(
-            "cuda", int(os.environ.get("LOCAL_RANK", 0)) % counts["cuda"] if device.index is None else device.index
-        )
-        torch.cuda.set_device(device)
-    if device.type == "cpu":
-        _keep_freed_memory()
-    return device
+        device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % gpus)
+    try:
+        probe = torch.ones(1, device=device).add(1)
+        probe.cpu()
+    except (RuntimeError, AssertionError) as error:
+        cause = str(error).strip().partition("\n")[0]
+        if name:
+            raise LayerlensError(f"torch cannot use {name}: {cause}") from error
+        note(f"Running on the CPU, because torch cannot use {device}: {cause}")
+        return CPU
+    return probe.device
 
 
 def choose_dtype(precision: str) -> torch.dtype:
@@ -42,7 +46,7 @@ def choose_dtype(precision: str) -> torch.dtype:
 def has_fast_bfloat16(device: torch.device) -> bool:
     if device.type == "cuda":
         return torch.cuda.is_bf16_supported(including_emulation=False)
-    return device.type == "cpu" and torch.cpu._is_avx512_bf16_supported()
+    return onednn.supports(device, torch.bfloat16) and torch.cpu._is_avx512_bf16_supported()
 
 
 def choose_batch_size(wanted: int | None, device: torch.device, activation_bytes: int) -> int:
@@ -56,17 +60,32 @@ def choose_batch_size(wanted: int | None, device: torch.device, activation_bytes
     return min(MAX_BATCH, 1 << max(0, fitting.bit_length() - 1))
 
 
+def resident_bytes(device: torch.device) -> int:
+    """How much of its features a fit may keep on the device: half of what is free there."""
+    if device.type == "cuda":
+        cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
+        return (torch.cuda.mem_get_info(device)[0] + cached) // 2
+    if device.type == "mps":
+        return (torch.mps.recommended_max_memory() - torch.mps.current_allocated_memory()) // 2
+    return CPU_RESIDENT_BYTES
+
+
+def halved(batch_size: int, error: RuntimeError) -> int:
+    """The batch size to try after `error`, if that says the device ran out of memory. Any other is raised again."""
+    # MPS raises a plain RuntimeError.
+    if not isinstance(error, torch.OutOfMemoryError) and "out of memory" not in str(error):
+        raise error
+    if batch_size == 1:
+        raise LayerlensError("One sample does not fit the device's memory. Try --device cpu.") from error
+    note(f"Out of memory. Going on in batches of {batch_size // 2}.")
+    return batch_size // 2
+
+
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A copy, which the owner of `tensor` cannot change and the model may."""
     if device.type == "cuda" and tensor.is_cpu:
-        return tensor.pin_memory().to(device, non_blocking=True)
-    return tensor.to(device)
-
-
-def matmul(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """`left @ right` for large float32 matrices, without gradients. On AMD's CPUs, oneDNN is twice as fast as MKL."""
-    if left.is_cpu and torch.backends.mkldnn.is_available():
-        return torch.ops.mkldnn._linear_pointwise(left, right.T, None, "none", [], "")
-    return left @ right
+        return torch.empty_like(tensor, pin_memory=True).copy_(tensor).to(device, non_blocking=True)
+    return tensor.to(device, copy=True)
 
 
 def synchronise(device: torch.device) -> None:
@@ -78,12 +97,3 @@ def describe(device: torch.device) -> str:
     if device.type == "cuda":
         return torch.cuda.get_device_name(device)
     return f"cpu, {torch.get_num_threads()} threads" if device.type == "cpu" else device.type
-
-
-@cache
-def _keep_freed_memory() -> None:
-    """glibc hands each freed activation back to the kernel, and faulting it in again can take 40% of a pass."""
-    if platform.libc_ver()[0] == "glibc":
-        trim_threshold, top_pad, mmap_threshold = -1, -2, -3
-        for option, megabytes in ((trim_threshold, 384), (top_pad, 64), (mmap_threshold, 32)):
-            ctypes.CDLL(None).mallopt(option, megabytes << 20)

@@ -64,10 +64,15 @@ class Ranks:
 
 
 @contextmanager
-def joined(device: torch.device) -> Iterator[Ranks]:
-    starts = int(os.environ.get("WORLD_SIZE", 1)) > 1 and not distributed.is_initialized()
+def joined(gpu: torch.device | None = None) -> Iterator[Ranks]:
+    """`gpu` is for ranks that exchange tensors and have one each: NCCL refuses two ranks on one."""
+    # Some schedulers set WORLD_SIZE alone, for jobs that are one process.
+    is_shared = int(os.environ.get("WORLD_SIZE", 1)) > 1 and "RANK" in os.environ
+    starts = is_shared and not distributed.is_initialized()
     if starts:
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        if gpu is not None:
+            torch.cuda.set_device(gpu)
+        distributed.init_process_group("gloo" if gpu is None else "cpu:gloo,cuda:nccl", timeout=PATIENCE)
     try:
         yield Ranks(distributed.get_rank(), distributed.get_world_size()) if distributed.is_initialized() else Ranks()
     finally:

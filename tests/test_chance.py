@@ -82,11 +82,15 @@ def broken(cause):
 
 
 @pytest.mark.parametrize("cause", ["constant", "classifier", "shuffled", "class order", "test alone"])
-def test_the_summary_opens_with_it(cause, tmp_path):
+def test_the_summary_opens_with_it_and_nothing_is_certified(cause, tmp_path):
     trace = broken(cause).save(tmp_path)
+    for goal in ({"accuracy": 0.05}, {"max_drop": 0.01}, {"budget": 0.9}):
+        with pytest.raises(ll.NotCertified, match=r"at chance.*labels.*class order.*preprocessing"):
+            ll.plan(trace, **goal)
     analysis = ll.tables.analyze(trace, only="policies")
     subject = "model's own classifier" if cause == "classifier" else "last layer"
     assert summarise(trace, analysis).startswith(f"WARNING: The {subject} is at chance")
+    assert "certified" not in set(analysis.tables["targets"]["policy"])
 
 
 def test_the_report_opens_with_it_and_shows_no_earlier_promise(trace, tmp_path):

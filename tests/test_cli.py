@@ -55,16 +55,17 @@ def test_from_extraction_to_a_faster_model(run, images, tmp_path):
     run(f"extract model.py:build {images} -o out --taps 1,2 --probe strong")
     assert "highest that can" in run("plan out --accuracy 0.999", fails=True)
     assert "With 95% confidence, accuracy is at least 50%" in run("plan out --accuracy 0.5")
-    run(f"predict out {images / 'test' / 'dog'} -o new.parquet")
+    assert "only run when you name it" in run(f"predict out {images} -o new.parquet", fails=True)
+    run(f"predict out {images / 'test' / 'dog'} -o new.parquet --model model.py:build")
     predicted = pd.read_parquet("new.parquet")
     assert list(predicted)[:5] == ["sample_id", "prediction", "class", "confidence", "layer"]
     assert predicted["class"].mode().item() == "dog"
     assert "name it new.parquet" in run(f"predict out {images} -o new.csv", fails=True)
     assert "exists" in run(f"predict out {images} -o new.parquet", fails=True)
-    measured = json.loads(run(f"bench out {images} --json --batch-size 8"))
+    measured = json.loads(run(f"bench out {images} --model model.py:build --json --batch-size 8"))
     assert measured["accuracy"] == pytest.approx(pd.read_parquet("out/tables/certified.parquet")["accuracy"].item())
     assert {"speedup", "predicted_speedup", "full_accuracy", "latency_p95_ms"} < set(measured)
-    assert "full model" in run(f"bench out {images} --policy confidence --threshold 0.9")
+    assert "full model" in run(f"bench out {images} --model model.py:build --policy confidence --threshold 0.9")
     run("analyze out")
     assert pd.read_parquet("out/tables/latency.parquet")["policy"].tolist() == ["certified", "confidence"]
 

@@ -19,7 +19,7 @@ from layerlens.data.corruptions import Corruption, parse_corruptions
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.locate import open_data
 from layerlens.data.splits import limited, split
-from layerlens.models.loading import load_model
+from layerlens.models.adapters import load_model
 
 random = np.random.default_rng(0)
 

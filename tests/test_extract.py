@@ -21,11 +21,11 @@ def convnet(activation=nn.ReLU):
 
 @pytest.fixture
 def passes(monkeypatch):
-    """The sizes of the batches that go through the backbone, apart from the model's own check on 3 inputs."""
+    """The sizes of the batches that go through the model."""
     sizes, call = [], Extractor.__call__
 
     def counting(self, inputs, *kinds):
-        sizes.extend([len(inputs[0])] * (len(inputs[0]) != 3))
+        sizes.append(len(inputs[0]))
         return call(self, inputs, *kinds)
 
     monkeypatch.setattr(Extractor, "__call__", counting)
@@ -91,6 +91,7 @@ def test_wordnet_folders_get_imagenet_labels_and_a_baseline(tmp_path):
     trace = extract(model, tmp_path / "data", tmp_path / "run")
     assert (set(trace.labels), len(trace.classes), trace.classes[0]) == ({0, 217}, 1000, "tench")
     assert set(trace.readings().prediction.ravel()) <= {0, 217}
+    assert trace.layers[-1] == "classifier"
     assert ll.tables.baseline(trace)["accuracy"].item() == (trace.labels[trace.rows("test")] == 217).mean()
 
 
@@ -145,8 +146,7 @@ def test_a_models_own_exits_are_its_logits(tmp_path, finish, raw, laplace):
     [
         (Exits(widths=(3, 5)), loaders(), r"\(3, 3\), \(3, 5\)"),
         (Exits(lambda z: z[:, :, None]), loaders(), "one shape"),
-        (Exits(widths=(1, 1)), loaders(), "one number per sample"),
-        (Exits(lambda z: z.softmax(1)), loaders(), "return probabilities"),
+        (Exits(widths=(1, 1)), loaders(), "tell 2 classes apart.*--target"),
         (Exits(), loaders(first_label=1), "count from 0"),
         (Exits(), loaders()[:1] * 2, "also training samples"),
         (convnet(), loaders(), "failed on a batch of float32"),
@@ -191,14 +191,15 @@ def test_padding_never_reaches_the_features(tmp_path, as_dict):
     assert min(short.costs.stages[1:]) > 0
 
 
+class Exponential(nn.Module):
+    def forward(self, x):
+        return x.exp()
+
+
 def test_a_nan_from_the_model_names_its_sample(tmp_path):
     train, test = loaders()
-    test.dataset.tensors[0][21, 0] = torch.nan
-    with pytest.raises(ll.LayerlensError, match="sample 21 at layer exit0"):
-        extract(Exits(), train, tmp_path, test=test)
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
-def test_cuda_gives_the_cpus_trace(images, tmp_path):
-    on_cpu, on_gpu = (extract(convnet(), images, tmp_path / name, device=name) for name in ("cpu", "cuda"))
-    np.testing.assert_allclose(on_gpu.readings().confidence, on_cpu.readings().confidence, atol=0.05)
+    test.dataset.tensors[0][21, 0] = 1e6
+    model = nn.Sequential(nn.Linear(4, 4), Exponential(), nn.Linear(4, 3))
+    model[0].weight.data = torch.eye(4)
+    with pytest.raises(ll.LayerlensError, match="sample 21 at layer pool"):
+        extract(model, train, tmp_path, test=test)

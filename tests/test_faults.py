@@ -2,7 +2,6 @@
 
 import shutil
 import threading
-from contextlib import suppress
 
 import numpy as np
 import pandas as pd
@@ -11,13 +10,14 @@ import timm
 import torch
 from samples import synthetic_logits, write_images
 from test_extract import convnet
+from torch import nn
 
 import layerlens as ll
-from layerlens.extract import extract, fits
+from layerlens.extract import extract, head_fitting
 from layerlens.importers import read_trace
 from layerlens.trace import persistence
 from layerlens.trace.folder.runs import exclusive
-from layerlens.training import resuming, train
+from layerlens.training import train
 from layerlens.training.checkpoints import read_checkpoint
 
 
@@ -49,8 +49,18 @@ def everything_in(run):
         *trace.readings(),
         *vars(trace.posterior()).values(),
     ]
-    described = [trace.classes, trace.costs, trace.times, trace.provenance, trace.thumbnails(), ll.Policy.load(run)]
-    return [array.tolist() for array in (*stored, *model.whiteners, *model.heads.parameters())], described
+    described = [
+        trace.classes,
+        trace.costs,
+        trace.times,
+        trace.provenance,
+        trace.thumbnails(),
+        ll.Policy.load(run),
+        model.description,
+    ]
+    return [
+        array.tolist() for array in (*stored, *model._cascade.whiteners, *nn.ModuleList(model.parts.heads).parameters())
+    ], described
 
 
 @pytest.mark.parametrize(
@@ -63,6 +73,7 @@ def everything_in(run):
         "laplace.safetensors",
         "logits/cal-00000.parquet",
         "predictions/part-00000.parquet",
+        "heads/description.json",
         "heads/linear.safetensors",
         "heads/linear-laplace.safetensors",
     ],
@@ -157,53 +168,17 @@ def test_an_import_goes_on_from_its_last_part_unless_the_file_has_changed(tmp_pa
 
 
 def test_an_extraction_keeps_the_heads_that_it_has_fitted(extracted, images, tmp_path, monkeypatch):
-    fitted = interrupting(monkeypatch, fits, "fit_head", at=2)
+    fitted = interrupting(monkeypatch, head_fitting, "fit_head", at=2)
     with pytest.raises(KeyboardInterrupt):
         extract(convnet(), images, tmp_path)
     with pytest.raises(ll.LayerlensError, match="other command"):
         ll.load(extracted).save(tmp_path)
     assert extract(convnet(), images, tmp_path).id == ll.load(extracted).id
-    assert [tap for *_, tap, _, _ in fitted] == [0, 1, 1]
-
-
-@pytest.mark.parametrize("probe", ["linear", "paper", "strong"])
-def test_a_head_goes_on_from_its_last_step(tmp_path, monkeypatch, probe):
-    monkeypatch.setattr(resuming, "SNAPSHOT_SECONDS", 0)
-    monkeypatch.setattr(resuming, "SNAPSHOT_SHARE", np.inf)
-    monkeypatch.setattr("layerlens.heads.strong_probe.MIN_STEPS", 1)
-    inputs = torch.randn(400, 3, 16, 16, generator=torch.Generator().manual_seed(0))
-    data = [(inputs, inputs.mean(dim=(2, 3)).argmax(dim=1))]
-
-    def steps_of(run, interrupted_at=None):
-        with monkeypatch.context() as patch, suppress(KeyboardInterrupt):
-            saves = interrupting(patch, resuming, "write_arrays", interrupted_at)
-            extract(convnet(), data, run, taps="0.0,1", probe=probe)
-        return len(saves)
-
-    steps = steps_of(tmp_path / "whole")
-    for at in (3, 6, steps // 2):
-        assert steps_of(run := tmp_path / str(at), at) == at
-        # Only the step after the last save is done again.
-        assert steps_of(run) == steps - at + 2
-        assert ll.load(run).id == ll.load(tmp_path / "whole").id
-        assert not list(run.rglob("snapshot*"))
-
-
-def test_a_snapshot_writes_each_tensor_once_and_is_passed_over_if_damaged(tmp_path, monkeypatch):
-    monkeypatch.setattr(resuming, "SNAPSHOT_SECONDS", 0)
-    monkeypatch.setattr(resuming, "SNAPSHOT_SHARE", np.inf)
-    snapshot, lasting = resuming.Snapshot(tmp_path), torch.ones(10_000)
-    for step in range(3):
-        snapshot.keep(place=(step, lasting, torch.full((3,), step)))
-    first, last = sorted(tmp_path.iterdir())
-    assert last.stat().st_size < lasting.nbytes < first.stat().st_size
-    torch.testing.assert_close(resuming.Snapshot(tmp_path).state, {"place": (2, lasting, torch.full((3,), 2))})
-    first.write_bytes(flipped(content := first.read_bytes(), 4 * len(content)))
-    assert resuming.Snapshot(tmp_path).state == {}
+    assert [position for *_, position in fitted] == [0, 1, 1]
 
 
 def test_an_earlier_trace_is_not_taken_for_the_result_of_an_interrupted_job(run, extracted, images, monkeypatch):
-    interrupting(monkeypatch, fits, "fit_head", at=1)
+    interrupting(monkeypatch, head_fitting, "fit_head", at=1)
     with pytest.raises(KeyboardInterrupt):
         extract(convnet(), images, run, probe="paper")
     with pytest.raises(ll.LayerlensError, match="other seed"):

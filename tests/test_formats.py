@@ -7,15 +7,17 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import released_models
 import torch
 from PIL import Image
 from torch import nn
 
 import layerlens as ll
 from layerlens.heads.files import load_heads
-from layerlens.models.loading import load_model
+from layerlens.models.adapters import load_model
 
-VERSIONS = sorted((Path(__file__).parent / "fixtures").glob("v*"))
+FIXTURES = Path(__file__).parent / "fixtures"
+VERSIONS = sorted(FIXTURES.glob("v*"))
 
 
 def network():
@@ -49,3 +51,25 @@ def test_stored_data_keeps_opening(folder, tmp_path):
     loaded = load_model(tmp_path / "checkpoint")
     assert (loaded.name, loaded.namings, len(loaded.checkpoint.trained)) == ("vit-small", [["a", "b"]], 20)
     assert all((weight == 0.5).all() for weight in loaded.module.parameters())
+
+
+@pytest.mark.parametrize("name", ["named", "cait"])
+def test_a_version_1_run_predicts_as_its_trace_says(name):
+    run, (network, inputs) = FIXTURES / "migrations" / name, getattr(released_models, name)()
+    trace = ll.load(run)
+    for layer, expected in enumerate(trace.readings().confidence):
+        found = ll.runtime.load(run, "static", setting=layer, model=network)(**inputs)
+        np.testing.assert_allclose(found.confidence.numpy()[trace.ids], expected, atol=1e-4)
+
+
+def test_a_drop_on_a_version_1_run_is_against_its_classifier():
+    run, (network, inputs) = FIXTURES / "migrations" / "named", released_models.named()
+    found = ll.runtime.load(run, ll.plan(ll.load(run), max_drop=0), model=network)(**inputs)
+    torch.testing.assert_close(found.confidence.float(), network(**inputs).softmax(dim=1).amax(dim=1).detach())
+
+
+def test_a_version_1_run_refuses_other_code():
+    changed = network()
+    changed[1] = nn.Tanh()
+    with pytest.raises(ll.LayerlensError, match="its code has changed"):
+        ll.runtime.load(FIXTURES / "v1" / "run", model=changed)

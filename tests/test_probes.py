@@ -5,11 +5,10 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
 from layerlens.analysis import transforms
-from layerlens.heads.features import fit_and_select
+from layerlens.heads.features import examples_of
 from layerlens.heads.laplace import fit_laplace
-from layerlens.heads.modules import LinearHead
+from layerlens.heads.modules import LinearHead, posterior_variance
 from layerlens.heads.probes import PROBES
-from layerlens.training.resuming import Snapshot
 
 
 @pytest.fixture(scope="module")
@@ -23,11 +22,13 @@ def problem():
 
 
 @pytest.fixture
-def fitted(problem, tmp_path_factory):
+def fitted(problem):
     def fit(name):
         features, labels = problem
-        examples = fit_and_select(lambda rows: features[rows], labels, np.arange(1000), torch.device("cpu"))
-        return PROBES[name](*examples, 4, 0, Snapshot(tmp_path_factory.mktemp("fit")))
+        examples = examples_of(
+            lambda rows: features[rows], labels, np.split(np.arange(1000), [850]), torch.device("cpu")
+        )
+        return PROBES[name](*examples, 4, 0)
 
     return fit
 
@@ -55,7 +56,7 @@ def test_linear_beats_the_papers_recipe_on_badly_scaled_features(problem, fitted
 def test_features_that_do_not_fit_in_memory_give_the_same_probe(fitted, monkeypatch):
     monkeypatch.setattr("layerlens.heads.features.BLOCK_BYTES", 10_000)
     resident = fitted("linear")
-    monkeypatch.setattr("layerlens.heads.features.RESIDENT_BYTES", 15_000)
+    monkeypatch.setattr("layerlens.devices.CPU_RESIDENT_BYTES", 15_000)
     torch.testing.assert_close(fitted("linear").state_dict(), resident.state_dict())
 
 
@@ -74,6 +75,10 @@ def test_the_laplace_predictive_agrees_with_sampling_the_weights():
 
     layer = fit_laplace(head, train.split(7))
     directions = random.standard_normal((40_000, 3)) @ layer.factor.numpy().T
-    ours = np.exp(transforms.laplace(head(test).numpy()[None], layer.variance(test).numpy()[None], directions[None], 1))
+    ours = np.exp(
+        transforms.laplace(
+            head(test).numpy()[None], posterior_variance(test, layer.whitener).numpy()[None], directions[None], 1
+        )
+    )
     np.testing.assert_allclose(ours[0], sampled, atol=0.006)
     assert np.abs(sampled - softmax(at @ weights.T, axis=1)).max() > 0.05

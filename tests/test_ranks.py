@@ -11,16 +11,16 @@ import torch
 
 import layerlens as ll
 from layerlens.extract import extract
-from layerlens.extract.extractor import Extractor
+from layerlens.extract.shards import FeatureCache
 from layerlens.training.checkpoints import read_checkpoint
 
 # The second rank kills itself at its fifth batch of 4, if a file named `die` exists.
 MODEL = """
 import os, signal
 from torch import nn
-import layerlens.extract.cache
+import layerlens.extract.shards
 
-layerlens.extract.cache.SHARD_SECONDS = 0
+layerlens.extract.shards.SHARD_SECONDS = 0
 
 class Mortal(nn.Module):
     batches = 0
@@ -63,11 +63,7 @@ def torchrun(ranks, line):
         f"--nproc-per-node={ranks}",
     ]
     return subprocess.run(
-        [*launcher, "-m", "layerlens", *line.split()],
-        capture_output=True,
-        text=True,
-        timeout=300,
-        env=os.environ | LOOPBACK,
+        [*launcher, *line.split()], capture_output=True, text=True, timeout=300, env=os.environ | LOOPBACK
     )
 
 
@@ -77,10 +73,10 @@ def cached(run):
 
 def test_ranks_give_one_processs_trace_even_after_one_is_killed(images, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("layerlens.extract.cache.SHARD_SECONDS", 0)
+    monkeypatch.setattr("layerlens.extract.shards.SHARD_SECONDS", 0)
     Path("model.py").write_text(MODEL)
     alone = extract("model.py:build", images, "alone", taps="2,3", batch_size=4, corrupt="noise:1")
-    line = f"extract model.py:build {images} -o shared --taps 2,3 --batch-size 4 --corrupt noise:1"
+    line = f"-m layerlens extract model.py:build {images} -o shared --taps 2,3 --batch-size 4 --corrupt noise:1"
     Path("die").touch()
     assert signal.SIGKILL.name in torchrun(2, line).stderr
     with pytest.raises(ll.LayerlensError, match="unfinished"):
@@ -101,7 +97,7 @@ def test_ranks_give_one_processs_trace_even_after_one_is_killed(images, tmp_path
 
 
 def test_two_ranks_train_one_network(images, tmp_path):
-    line = f"train vit-small {images} -o {tmp_path}/net --epochs 3 --batch-size 16 --precision float32"
+    line = f"-m layerlens train vit-small {images} -o {tmp_path}/net --epochs 3 --batch-size 16 --precision float32"
     assert (result := torchrun(2, line)).returncode == 0, result.stderr
     last = pd.DataFrame(read_checkpoint(tmp_path / "net").history).query("epoch == 3")["test_error"].to_numpy()
     assert last.max() < 0.3
@@ -110,15 +106,41 @@ def test_two_ranks_train_one_network(images, tmp_path):
     ) == pytest.approx(last)
 
 
-def test_running_out_of_memory_halves_the_batch(images, tmp_path, monkeypatch):
-    from test_extract import convnet
+LOADERS = """
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset, DistributedSampler
+from layerlens.extract import extract
 
-    call, expected = Extractor.__call__, extract(convnet(), images, tmp_path / "roomy")
+class Augmented(Dataset):
+    def __len__(self):
+        return 200
 
-    def cramped(self, inputs, *kinds):
-        if len(inputs[0]) > 10:
-            raise torch.OutOfMemoryError
-        return call(self, inputs, *kinds)
+    def __getitem__(self, index):
+        return index % 2 + torch.randn(4) / 10, index % 2
 
-    monkeypatch.setattr(Extractor, "__call__", cramped)
-    np.testing.assert_allclose(extract(convnet(), images, tmp_path / "tight").logits(), expected.logits(), atol=0.02)
+torch.distributed.init_process_group("gloo")
+torch.manual_seed(0)
+model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 3))
+torch.manual_seed(torch.distributed.get_rank())
+extract(model, DataLoader(Augmented(), 16, sampler=DistributedSampler(Augmented())), "run")
+"""
+
+
+def test_ranks_share_a_loader_with_a_distributed_sampler_and_random_augmentation(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("job.py").write_text(LOADERS)
+    assert (result := torchrun(2, "job.py")).returncode == 0, result.stderr
+    trace = ll.load("run")
+    assert (len(trace), len(cached("run"))) == (60, 200)
+    assert trace.readings().prediction[-1].tolist() == trace.labels.tolist() == (trace.ids % 2).tolist()
+
+
+def test_features_that_are_not_cached_are_never_another_samples(tmp_path):
+    cache = FeatureCache(tmp_path, ["layer"], [2], np.float32)
+    with cache.appending(torch.device("cpu")) as writer:
+        writer.add(torch.eye(2), np.array([5, 9]), np.arange(2))
+    cache.index()
+    assert cache.read(0, np.array([9])).tolist() == [[0, 1]]
+    with pytest.raises(ll.LayerlensError, match="lacks"):
+        cache.read(0, np.array([7]))

@@ -8,7 +8,7 @@ import timm
 import torch
 from PIL import Image
 from test_extract import Reader
-from test_networks import Untraceable
+from test_models import Untraceable
 from torch import nn
 
 import layerlens as ll
@@ -31,14 +31,14 @@ def table_run(tmp_path_factory):
     labels = random.integers(3, size=12_000)
     frame = pd.DataFrame(random.normal(size=(12_000, 6)) + 1.5 * np.eye(6)[labels]).add_prefix("x").assign(label=labels)
     frame.to_parquet(folder / "data.parquet")
-    trace = extract(mlp(), folder / "data.parquet", folder / "run", taps="0,1,2,3")
+    trace = extract(mlp(), folder / "data.parquet", folder / "run", taps="0,1,2,3", classifier=False)
     rows = [int(name.rpartition("#")[2]) for name in trace.ids[trace.rows("test")]]
     return trace, frame.iloc[rows]
 
 
 def assert_matches_offline(model, result, trace=None):
-    decider = model.decider
-    readings, exits = (trace or model.trace).readings("test"), decider.exits("test")
+    plain = ll.load(model.parts.run)
+    readings, exits = (trace or plain).readings("test"), model.decider.exits(plain, "test")
     same = result.layer.numpy() == exits
     # Another batch size can round a score across its threshold.
     assert same.mean() > 0.995
@@ -68,9 +68,8 @@ def test_every_batch_size_gives_the_same_answers_and_skips_the_rest(table_run, b
         ll.runtime.load(trace.path, policy, model=mlp(), batch_size=batch_size),
         torch.tensor(frame.iloc[:, :6].to_numpy()),
     )
-    model(inputs[:1])
-    sizes, (cascade,) = [], model._cascades.values()
-    cascade.backbone.stages[1].body.register_forward_pre_hook(lambda _, live: sizes.append(len(live[0])))
+    sizes = []
+    model._cascade.model.stages((inputs,))[1].body.register_forward_pre_hook(lambda _, live: sizes.append(len(live[0])))
     result = model.stream(inputs.split(50))
     assert_matches_offline(model, result)
     assert sum(sizes) == (result.layer > 0).sum() < len(inputs)
@@ -128,6 +127,7 @@ def test_strong_heads_read_what_pooling_loses(tmp_path):
     labels, inputs = torch.arange(600) % 2, torch.randn(600, 1, 8, 8, generator=random)
     inputs[labels == 0, :, :4] += 1
     inputs[labels == 1, :, 4:] += 1
+    torch.manual_seed(2)
     network = nn.Sequential(nn.Conv2d(1, 4, 1), nn.Conv2d(4, 8, 1), nn.AdaptiveAvgPool2d(1), nn.Flatten())
     runs = (extract(network, [(inputs, labels)], tmp_path, taps="0,1", probe=probe) for probe in ("linear", "strong"))
     linear, strong = (ll.tables.layers(run)["accuracy"][0] for run in runs)
@@ -143,7 +143,7 @@ def test_padded_sequences_of_changing_length(tmp_path, probe):
             torch.randint(2, length + 1, (50, 1), generator=random),
         )
         batches.append((tokens, torch.arange(length) >= real, (tokens[:, 0] > 9).long()))
-    trace = extract(Reader(), batches[:3], tmp_path, test=batches[3:], taps="words,pool", probe=probe)
+    trace = extract(Reader(), batches[:3], tmp_path, test=batches[3:], taps="words,pool", probe=probe, classifier=False)
     model = ll.runtime.load(tmp_path, "budgeted", setting=1, model=Reader(), batch_size=16)
     result = model.stream(batch[:2] for batch in batches)
     assert_matches_offline(model, ll.runtime.Prediction(*(column[150:][trace.rows("test")] for column in result)))
@@ -156,9 +156,11 @@ def test_what_cannot_run_is_refused_with_the_reason(table_run, tmp_path):
     retrained[0][0].bias.data += 1
     shutil.copytree(trace.path, tmp_path / "stale")
     ll.plan(trace, accuracy=0.5).save(tmp_path / "stale")
-    extract(mlp(), trace.path.parent / "data.parquet", tmp_path / "stale", taps="0,1,2,3", probe="paper")
+    extract(
+        mlp(), trace.path.parent / "data.parquet", tmp_path / "stale", taps="0,1,2,3", probe="paper", classifier=False
+    )
     cases = [
-        (tmp_path / "whole", {"model": mlp(Untraceable)}, "cannot be cut.*control flow"),
+        (tmp_path / "whole", {"model": mlp(Untraceable)}, "cannot be cut.*data-dependent"),
         (tmp_path / "stale", {"model": mlp()}, "other heads"),
         (trace.path, {"policy": "stability"}, "model="),
         (trace.path, {"policy": "stability", "model": retrained}, "not the weights"),

@@ -1,5 +1,3 @@
-import copy
-
 import numpy as np
 import pandas as pd
 import pytest
@@ -11,10 +9,8 @@ from layerlens.data.images import Preprocessing
 from layerlens.data.locate import open_data
 from layerlens.extract import extract
 from layerlens.training import train
-from layerlens.training.architectures import build_network
 from layerlens.training.augmentation import SmallImages
 from layerlens.training.checkpoints import Checkpoint, read_checkpoint
-from layerlens.training.cpu_kernels import use_fast_kernels
 from layerlens.training.recipes import choose_recipe
 
 QUICK = {"epochs": 3, "batch_size": 16, "precision": "float32", "learning_rate": 0.003}
@@ -109,15 +105,3 @@ def test_augmented_images_are_shifts_and_mirrors(images):
     assert {image.numpy().tobytes() for image in batch} == {
         x.numpy().tobytes() for crop in crops for x in (crop, crop.flip(1))
     }
-
-
-def test_the_fast_kernels_give_torchs_own_gradients_and_statistics():
-    torch.manual_seed(0)
-    plain, images = (build_network("msdnet-small", 5).to(memory_format=torch.channels_last), torch.randn(6, 3, 32, 32))
-    use_fast_kernels(fast := copy.deepcopy(plain))
-    for network in (plain, fast):
-        torch.stack(network.double()(images.double())).square().mean().backward()
-    for ours, theirs in zip(fast.parameters(), plain.parameters(), strict=True):
-        torch.testing.assert_close(ours.grad, theirs.grad)
-    for name, tensor in fast.state_dict().items():
-        torch.testing.assert_close(tensor, plain.state_dict()[name])

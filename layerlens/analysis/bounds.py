@@ -1,7 +1,6 @@
 """One-sided tests on a mean that hold at every sample size."""
 
 import numpy as np
-from scipy.special import betaincinv
 
 # The largest share of its wealth that the bettor may lose on one sample.
 MAX_STAKE = 0.75
@@ -13,6 +12,9 @@ def binomial_lower_bound(successes: np.ndarray, count: int, confidence: float) -
     >>> round(float(binomial_lower_bound(np.array(90), 100, 0.95)), 4)
     0.8363
     """
+    # SciPy takes a tenth of a second to import, and most commands never get here.
+    from scipy.special import betaincinv
+
     return np.where(successes > 0, betaincinv(np.maximum(successes, 1), count - successes + 1, 1 - confidence), 0)
 
 

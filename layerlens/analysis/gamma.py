@@ -3,7 +3,6 @@
 from functools import cache
 
 import numpy as np
-from scipy.special import ndtri
 
 # Consecutive draws of one key lie this far apart.
 STRIDE = np.uint32(0x9E3779B9)
@@ -12,6 +11,9 @@ LEVELS = 1 << 16
 
 @cache
 def _normal_quantiles() -> np.ndarray:
+    # Imported here, so that commands which draw nothing start sooner.
+    from scipy.special import ndtri
+
     return ndtri((np.arange(LEVELS) + 0.5) / LEVELS).astype(np.float32)
 
 

@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from layerlens.analysis.softmax import Readings
+from layerlens.analysis.softmax import Evidence
 
 FEATURES = ("bias", "log_odds", "margin", "entropy", "agrees", "signed_previous", "support")
 # These weights make the gate's score the confidence itself.
@@ -12,7 +12,7 @@ RIDGE, NEWTON_STEPS, MAX_ODDS = 2.0, 8, 1e6
 LEFT_WEIGHT = 0.02
 
 
-def gate_features(seen: Readings) -> np.ndarray:
+def gate_features(seen: Evidence) -> np.ndarray:
     """Of shape (features, samples), for the last of the exits in `seen` (exits so far, samples)."""
     confidence = seen.confidence[-1]
     features = np.zeros((len(FEATURES), len(confidence)))

@@ -12,7 +12,7 @@ import numpy as np
 
 from layerlens.analysis.calibration import bin_index, group_mean, reliability
 from layerlens.analysis.decisions import first_layer, run_lengths
-from layerlens.analysis.softmax import Readings
+from layerlens.analysis.softmax import Evidence, Readings
 from layerlens.errors import NotApplicable
 
 PCEE_BINS = 50
@@ -27,7 +27,7 @@ class Rule:
     A rule of a policy without a threshold returns booleans. `heads` lists the exits that it evaluates.
     """
 
-    score: Callable[[Readings], np.ndarray]
+    score: Callable[[Evidence], np.ndarray]
     setting: float = np.nan
     heads: tuple[int, ...] | None = None
 
@@ -153,7 +153,7 @@ def _budgeted(cal: Calibration) -> list[Rule]:
     return [with_ratio(step / 20) for step in range(1, 40)]
 
 
-def _is_stable(seen: Readings) -> np.ndarray:
+def _is_stable(seen: Evidence) -> np.ndarray:
     return run_lengths(seen.prediction) > WINDOW
 
 

@@ -1,6 +1,6 @@
 """What the softmax of each row says, computed tile by tile without keeping the probabilities."""
 
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 
@@ -21,6 +21,19 @@ from layerlens.analysis.rows import (
 
 # A row whose top logit is no further from 0 neither overflows nor underflows in float32, and needs no shift.
 SAFE_TOP = 32
+
+
+class Evidence(Protocol):
+    """The readings that need no label. They are all that a running model knows, and all that a policy may use."""
+
+    @property
+    def prediction(self) -> np.ndarray: ...
+    @property
+    def confidence(self) -> np.ndarray: ...
+    @property
+    def entropy(self) -> np.ndarray: ...
+    @property
+    def margin(self) -> np.ndarray: ...
 
 
 class Readings(NamedTuple):

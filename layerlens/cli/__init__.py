@@ -1,5 +1,7 @@
 """The command line. Each command parses, calls one library function and prints. Heavy imports wait until then."""
 
+import atexit
+import gc
 import sys
 from collections.abc import Callable
 
@@ -34,6 +36,8 @@ for command in COMMANDS:
 
 
 def main() -> None:
+    # Python would otherwise search all that pandas and torch have made for garbage, as it exits.
+    atexit.register(gc.freeze)
     try:
         app(prog_name="layerlens")
     except (LayerlensError, OSError) as error:

@@ -6,19 +6,20 @@ from typing import Annotated
 
 from typer import Option
 
+from layerlens.cli.allocator import keep_freed_memory
 from layerlens.cli.options import BatchSize, Data, Device, Label, Limit, Overwrite, Run, Seed, SkipUnreadable
 
 Policy = Annotated[str | None, Option(help="A policy file, or a name such as pcee. By default RUN/policy.json.")]
 Threshold = Annotated[float | None, Option(help="For a named policy.")]
 Setting = Annotated[float | None, Option(help="The layer of `static`, or the q of `budgeted`.")]
-OtherModel = Annotated[str | None, Option("--model", metavar="MODEL", help="If the run's own has moved.")]
+OtherModel = Annotated[str | None, Option("--model", metavar="MODEL", help="If it is Python code, or has moved.")]
 OtherWeights = Annotated[Path | None, Option("--weights", metavar="FILE", help="If the run's own have moved.")]
 
 
 def plan(
     run: Run,
     accuracy: Annotated[float | None, Option(help="The accuracy to reach, such as 0.85.")] = None,
-    max_drop: Annotated[float | None, Option(help="The most to lose against the last exit, such as 0.01.")] = None,
+    max_drop: Annotated[float | None, Option(help="The most to lose against the full model, such as 0.01.")] = None,
     budget: Annotated[float | None, Option(help="The most to spend, as a fraction of the plain model.")] = None,
     confidence: Annotated[float, Option(help="The chance that the promise holds.")] = 0.95,
     cost: Annotated[str | None, Option(help="time or macs. By default time, if the run measured it.")] = None,
@@ -56,6 +57,7 @@ def predict(
     from layerlens.files.access import require_result_path, write_result
 
     require_result_path(output, overwrite)
+    keep_freed_memory()
     loaded = runtime.load(
         run,
         policy,
@@ -92,6 +94,7 @@ def bench(
     from layerlens import runtime
     from layerlens.tables.verdicts import describe_bench
 
+    keep_freed_memory()
     loaded = runtime.load(
         run,
         policy,

@@ -6,6 +6,7 @@ from typing import Annotated
 from typer import Argument, Option
 
 from layerlens.cli import offline
+from layerlens.cli.allocator import keep_freed_memory
 from layerlens.cli.options import (
     BatchSize,
     Data,
@@ -62,8 +63,14 @@ def extract(
     probe: Annotated[str | None, Option(help="linear (the default), paper or strong.")] = None,
     taps: Taps = None,
     weights: Annotated[Path | None, Option(metavar="FILE", help="Local weights, in place of the hub's.")] = None,
+    classes: Annotated[
+        Path | None, Option(metavar="FILE", help="Class names, in the order of the model's outputs.")
+    ] = None,
+    classifier: Annotated[
+        bool, Option(help="End in the model's own classifier, if its classes are the data's.")
+    ] = True,
     label: Label = None,
-    target: Annotated[str | None, Option(metavar="COLUMN", help="The Parquet column to regress on.")] = None,
+    target: Annotated[str | None, Option(metavar="COLUMN", help="The column to regress on.")] = None,
     corrupt: Annotated[
         list[str] | None,
         Option(metavar="KIND:LEVELS", help="Also test under noise, blur, brightness or all, as in blur:1,2."),
@@ -73,6 +80,9 @@ def extract(
     crop: Annotated[float | None, Option(help="The share of the short side to keep. By default, the model's.")] = None,
     mean: Annotated[str | None, Option(metavar="R,G,B", help="Of pixels in 0..1. One number means grey.")] = None,
     std: Annotated[str | None, Option(metavar="R,G,B", help="As --mean.")] = None,
+    interpolation: Annotated[
+        str | None, Option(metavar="NAME", help="bilinear, bicubic... By default, the model's.")
+    ] = None,
     precision: Annotated[str, Option(help="float32, bfloat16 or float16.")] = "float32",
     device: Device = None,
     batch_size: BatchSize = None,
@@ -80,10 +90,37 @@ def extract(
     overwrite: Overwrite = False,
 ) -> None:
     """Run a model once, and save its logits at every layer."""
-    options = {**locals(), "corrupt": corrupt or (), "mean": numbers(mean, float), "std": numbers(std, float)}
     from layerlens.extract import extract
+    from layerlens.importers.class_files import read_class_file
 
-    offline.announce(extract(**options))
+    keep_freed_memory()
+    trace = extract(
+        model,
+        data,
+        output,
+        test=test,
+        limit=limit,
+        probe=probe,
+        taps=taps,
+        weights=weights,
+        classes=read_class_file(classes, None, None).names if classes else None,
+        classifier=classifier,
+        label=label,
+        target=target,
+        corrupt=corrupt or (),
+        skip_unreadable=skip_unreadable,
+        image_size=image_size,
+        crop=crop,
+        mean=numbers(mean, float),
+        std=numbers(std, float),
+        interpolation=interpolation,
+        precision=precision,
+        device=device,
+        batch_size=batch_size,
+        seed=seed,
+        overwrite=overwrite,
+    )
+    offline.announce(trace)
 
 
 def train(
@@ -110,6 +147,7 @@ def train(
     options = {**locals()}
     from layerlens.training import train
 
+    keep_freed_memory()
     last = train(**options).query("epoch == epoch.max()")
     accuracies = ", ".join(f"{1 - error:.1%}" for error in last["test_error"])
     print(f"Wrote {output}. Held-out accuracy by exit: {accuracies}.")

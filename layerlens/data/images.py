@@ -1,7 +1,8 @@
 """From encoded images to the tensors that a model expects."""
 
 import io
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -12,8 +13,10 @@ from PIL import ExifTags, Image, ImageOps
 from timm.data import create_transform
 
 from layerlens.data.source import Record
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, require_choice
 from layerlens.limits import require_within_limit
+
+INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 
 
 def decode(record: Record, sample_id: str) -> Image.Image:
@@ -57,6 +60,31 @@ class Preprocessing:
         values: dict[str, Any] = {key: tuple(v) if isinstance(v, list) else v for key, v in known.items()}
         return cls(**values)
 
+    def adjusted(
+        self,
+        image_size: int | None = None,
+        crop: float | None = None,
+        mean: Sequence[float] | None = None,
+        std: Sequence[float] | None = None,
+        interpolation: str | None = None,
+    ) -> "Preprocessing":
+        """With the user's changes. One mean or sd means grey images."""
+        positive = [value for value in (image_size, crop, *(std or ())) if value is not None]
+        if min(positive, default=1) <= 0 or (crop or 1) > 1 or not {len(mean or [0]), len(std or [0])} <= {1, 3}:
+            raise LayerlensError(
+                "--image-size and --std must be above 0, --crop at most 1, and --mean and --std one number or three."
+            )
+        require_choice("interpolation", (interpolation or "bilinear").lower(), INTERPOLATIONS)
+        channels = self.input_size[0] if self.input_size else len(mean or std or "RGB")
+        changes: dict[str, Any] = {
+            "input_size": image_size and (channels, image_size, image_size),
+            "crop_pct": crop,
+            "mean": mean and (tuple(mean) * 3)[:3],
+            "std": std and (tuple(std) * 3)[:3],
+            "interpolation": interpolation and interpolation.lower(),
+        }
+        return replace(self, **{name: value for name, value in changes.items() if value})
+
     @cached_property
     def _geometry(self) -> list[Any]:
         if self.input_size is None:
@@ -84,7 +112,7 @@ class Preprocessing:
         count, height, width, channels = pixels.shape
         # Whole rows of constants, because broadcasting along 3 channels defeats vectorisation.
         mean, std = (
-            torch.tensor(values[:channels]).expand(width, channels).flatten().to(pixels.device, non_blocking=True)
+            torch.tensor(values[:channels]).expand(width, channels).flatten().to(pixels.device)
             for values in (self.mean, self.std)
         )
         rows = pixels.reshape(count, height, -1).to(torch.float32, copy=True).div_(255).sub_(mean).div_(std)

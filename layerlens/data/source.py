@@ -54,18 +54,24 @@ class Source:
 
     @property
     def fingerprints(self) -> np.ndarray:
-        """An int64 per sample, from its file name or row number and its content, but not its folder."""
+        """An int64 per sample, from its content alone."""
         if self.known_fingerprints is None:
-            samples = zip(self.ids, self.records(), strict=True)
-            groups = thread_map(_fingerprints, iter(lambda: list(islice(samples, HASHED_TOGETHER)), []))
-            self.known_fingerprints = np.fromiter(chain.from_iterable(groups), np.int64)
+            self.known_fingerprints = self._hashed([""] * len(self))
         return self.known_fingerprints
 
+    def named_fingerprints(self) -> np.ndarray:
+        """As version 1 checkpoints hold them: from a sample's file name or row number, and its content."""
+        if self.kind == "tensors":
+            return self.fingerprints
+        return self._hashed([name.rpartition("/")[2].rpartition("#")[2] for name in self.ids])
 
-def _fingerprints(samples: list[tuple[str, Record]]) -> list[int]:
-    return [
-        fingerprint(name.rpartition("/")[2].rpartition("#")[2].encode(), _content(record)) for name, record in samples
-    ]
+    def _hashed(self, names: list[str]) -> np.ndarray:
+        def of_group(group: list[tuple[str, Record]]) -> list[int]:
+            return [fingerprint(name.encode(), _content(record)) for name, record in group]
+
+        samples = zip(names, self.records(), strict=True)
+        groups = iter(lambda: list(islice(samples, HASHED_TOGETHER)), [])
+        return np.fromiter(chain.from_iterable(thread_map(of_group, groups)), np.int64)
 
 
 def _content(record: Record) -> bytes:

@@ -1,4 +1,7 @@
-"""Divides samples into `train` (fits heads), `cal` (fits temperatures, policies, sets) and `test`."""
+"""Divides samples into `train` (fits heads), `cal` (fits temperatures, policies, sets) and `test`.
+
+A sample is its content, so all copies of one content lie on the same side of every split.
+"""
 
 from dataclasses import dataclass
 
@@ -7,17 +10,25 @@ import numpy as np
 from layerlens.analysis.seeding import seeded_order, seeded_share
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError
+from layerlens.progress import note
 
 TRAIN_SHARE = 0.7
+SELECT_SHARE = 0.15
+# Real data sets repeat a few training samples among their test samples. Many more are a mistake.
+FEW_SHARED, MOST_SHARED = 0.1, 0.5
 
 
 @dataclass(frozen=True)
 class Splits:
-    """`held_out` is halved into `cal` and `test`. `reserve` was kept back from training, and joins `cal`."""
+    """`held_out` is halved into `cal` and `test`. `reserve` was kept back from training, and joins `cal`.
+
+    `shared` counts the samples that were left out of `held_out` because they are training samples too.
+    """
 
     train: Source
     held_out: Source
     reserve: Source | None = None
+    shared: int = 0
 
 
 def limited(source: Source, limit: int | None, seed: int) -> Source:
@@ -26,13 +37,33 @@ def limited(source: Source, limit: int | None, seed: int) -> Source:
     return source if limit is None else source.subset(np.sort(seeded_order(source.ids, seed, "limit")[:limit]))
 
 
+def first_copies(source: Source) -> np.ndarray:
+    """For each sample, the position of the first sample with the same content."""
+    _, first, content = np.unique(source.fingerprints, return_index=True, return_inverse=True)
+    return first[content]
+
+
+def share_of(source: Source, share: float, seed: int, purpose: str) -> np.ndarray:
+    """A seeded mask over `share` of the contents."""
+    distinct, content = np.unique(first_copies(source), return_inverse=True)
+    return seeded_share(source.ids[distinct], share, seed, purpose)[content]
+
+
+def fit_and_select(train: Source, seed: int) -> tuple[np.ndarray, np.ndarray]:
+    """The positions, in seeded order, of the samples that fit a probe and of those that choose its settings."""
+    contents = len(np.unique(train.fingerprints))
+    selects = share_of(train, max(SELECT_SHARE, 1 / contents), seed, "select")
+    order = seeded_order(train.ids, seed, "select")
+    return order[~selects[order]], order[selects[order]]
+
+
 def split(main: Source, test: Source | None, seed: int) -> Splits:
     """With no `test`, 30% of `main` is held out. Unlabelled samples cannot train, and are left out of that."""
     if test is None:
-        trains = seeded_share(main.ids, TRAIN_SHARE, seed, "train")
+        trains = share_of(main, TRAIN_SHARE, seed, "train")
         return Splits(main.subset(trains & main.labelled), main.subset(~trains))
-    refuse_overlap(test, main.fingerprints)
-    return Splits(main.subset(main.labelled), test)
+    unseen = _without_trained(test, main.fingerprints)
+    return Splits(main.subset(main.labelled), unseen, shared=len(test) - len(unseen))
 
 
 def split_around(main: Source, test: Source | None, trained: np.ndarray, reserved: np.ndarray) -> Splits:
@@ -40,22 +71,30 @@ def split_around(main: Source, test: Source | None, trained: np.ndarray, reserve
     seen = np.isin(main.fingerprints, trained)
     if test is None:
         if seen.all():
-            refuse_overlap(main, trained)
+            raise _overlap(main, seen)
         return Splits(main.subset(seen), main.subset(~seen))
-    refuse_overlap(test, trained)
-    spare = np.isin(main.fingerprints, reserved) & ~np.isin(main.fingerprints, test.fingerprints)
-    return Splits(main.subset(seen), test, main.subset(spare) if spare.any() else None)
+    unseen = _without_trained(test, trained)
+    spare = np.isin(main.fingerprints, reserved) & ~seen & ~np.isin(main.fingerprints, test.fingerprints)
+    return Splits(main.subset(seen), unseen, main.subset(spare) if spare.any() else None, len(test) - len(unseen))
 
 
-def refuse_overlap(held_out: Source, trained: np.ndarray) -> None:
+def _without_trained(held_out: Source, trained: np.ndarray) -> Source:
     shared = np.isin(held_out.fingerprints, trained)
-    # Tensors have no names, so equal ones can be different samples: about as often as within the training set.
-    by_chance = 0.0
-    if held_out.kind == "tensors":
-        repeats = np.unique(trained, return_counts=True)[1]
-        by_chance = min(0.02 + 2 * repeats[repeats > 1].sum() / len(trained), 1.0)
-    if shared.mean() > by_chance:
-        raise LayerlensError(
-            f"{shared.sum():,} of the held-out samples in {held_out.name} are also training samples, such as "
-            f"{held_out.ids[shared][0]}. A sample that fits a head cannot test it: give separate held-out data."
-        )
+    if not shared.any():
+        return held_out
+    # Where different samples are often equal, as short rows of whole numbers are, more are shared by chance.
+    _, copies = np.unique(trained, return_counts=True)
+    repeated = copies[copies > 1].sum() / len(trained)
+    if shared.mean() > min(FEW_SHARED + 2 * repeated, MOST_SHARED):
+        raise _overlap(held_out, shared)
+    note(
+        f"Left out {shared.sum():,} held-out samples that are training samples too, such as {held_out.ids[shared][0]}."
+    )
+    return held_out.subset(~shared)
+
+
+def _overlap(held_out: Source, shared: np.ndarray) -> LayerlensError:
+    return LayerlensError(
+        f"{shared.sum():,} of the held-out samples in {held_out.name} are also training samples, by their content, "
+        f"such as {held_out.ids[shared][0]}. A sample that fits a head cannot test it: give separate held-out data."
+    )

@@ -1,6 +1,6 @@
 """From a model and data to a trace."""
 
+from layerlens.extract.arguments import extract
 from layerlens.extract.listing import list_layers
-from layerlens.extract.pipeline import extract
 
 __all__ = ["extract", "list_layers"]

@@ -1,92 +1,128 @@
 """Builds lazy traces from cached features and fitted heads."""
 
-from collections.abc import Callable, Sequence
-from dataclasses import asdict
+from dataclasses import asdict, replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from layerlens.analysis.parallel import spans
+from layerlens.analysis.softmax import top_label
 from layerlens.data.corruptions import Corruption
-from layerlens.errors import NotApplicable
+from layerlens.devices import describe
+from layerlens.extract.feature_store import FeatureStore
 from layerlens.extract.feeds import thumbnails
-from layerlens.extract.fits import Fits
-from layerlens.extract.fitting import BAYESIAN, OWN_EXITS
-from layerlens.extract.labelling import exits_are_raw
+from layerlens.extract.head_fitting import Fitted
+from layerlens.extract.job import Job
 from layerlens.extract.selection import Selection
 from layerlens.files.access import digest
 from layerlens.files.weights import weights_hash
-from layerlens.heads.laplace import LastLayer
+from layerlens.heads.modules import OutputHead, posterior_variance
 from layerlens.trace import BaseTrace, RegressionTrace, Trace
 from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.folder.logits import BLOCK_SAMPLES, blocks_over
+from layerlens.trace.full_model import CLASSIFIER
+from layerlens.trace.outputs import are_probabilities
 
-GRID_SAMPLES = 256
+CHECKED_SAMPLES = 16
 
 
 class Assembler:
-    def __init__(self, samples: Selection, fits: Fits) -> None:
-        self.samples, self.fits, self.store = samples, fits, fits.store
-        self.extractor, self.tapped = fits.store.extractor, fits.store.extractor.tapped
+    def __init__(self, job: Job, samples: Selection, store: FeatureStore, fitted: Fitted) -> None:
+        self.job, self.samples, self.store, self.fitted, self.lineup = job, samples, store, fitted, fitted.lineup
 
-    def clean(self, provenance: dict[str, Any]) -> Trace | RegressionTrace:
-        held_out, fits = self.samples.splits.held_out, self.fits
-        provenance = provenance | {"probe": fits.probe, "heads": weights_hash(nn.ModuleList(fits.heads))}
-        fields: dict[str, Any] = {"layers": self.tapped.names, "costs": self.tapped.costs(fits.heads)}
-        fields["resume_key"] = digest(fits.fitted_on, provenance["heads"])
-        if fits.probe == BAYESIAN:
-            is_number = held_out.kind == "features" and self.tapped.example[0].shape[1] == 1
+    def clean(self) -> Trace | RegressionTrace:
+        samples, held_out, provenance = self.samples, self.samples.splits.held_out, self._provenance()
+        fields: dict[str, Any] = {
+            "ids": samples.ids,
+            "split": samples.split,
+            "layers": tuple(site.name for site in self.lineup.sites[: self.lineup.layers]),
+            "costs": self.lineup.macs(self.fitted.heads),
+            "provenance": provenance,
+            "resume_key": digest(self.job.cache_key, samples.hash, samples.seed, provenance["heads"]),
+        }
+        if held_out.classes is None:
+            mean, variance = np.moveaxis(self._outputs(samples.keys()), -1, 0)
+            noise = np.array([head.get_buffer("noise").item() for head in self.fitted.heads])
+            is_number = held_out.kind == "features" and self.job.staged.example[0].shape[1] == 1
             x = np.concatenate(list(held_out.records())) if is_number else None
-            return self._regression(x=x, provenance=provenance, **fields)
-        if isinstance(fits.last_layers, NotApplicable):
-            provenance["no_laplace"] = str(fits.last_layers)
+            return RegressionTrace(**fields, targets=samples.answers, mean=mean, variance=variance, noise=noise, x=x)
         if held_out.kind == "images":
-            fields["thumbnails"] = partial(thumbnails, self.samples.tested(), self.samples.seed)
-        return self._classification(self.samples.keys, provenance=provenance, **fields)
+            fields["thumbnails"] = partial(thumbnails, samples.tested(), samples.seed)
+        outputs = self._classifications(samples.keys())
+        return Trace(**fields, **outputs, labels=samples.answers, classes=held_out.classes, raw=self._are_raw())
 
     def corrupted(self, clean: BaseTrace, corruption: Corruption) -> Trace:
+        assert isinstance(clean, Trace)
         provenance = clean.provenance | {"corruption": asdict(corruption), "clean_trace": clean.id}
-        fields: dict[str, Any] = {"layers": clean.layers, "costs": clean.costs, "resume_key": clean.id}
-        return self._classification(self.samples.keys_under(corruption), provenance=provenance, **fields)
+        changes = self._classifications(self.samples.keys(corruption))
+        changes |= dict.fromkeys(("path", "id", "known_readings", "thumbnails"))
+        return replace(clean, provenance=provenance, resume_key=clean.id, **changes)
 
-    def _classification(self, keys: np.ndarray, **fields: Any) -> Trace:
-        samples, heads, last_layers = self.samples, self.fits.fast_heads, self.fits.last_layers
-        classes = samples.splits.held_out.classes or ()
+    def _classifications(self, keys: np.ndarray) -> dict[str, Any]:
+        """The fields of a Trace that depend on the features under `keys`."""
+        classes = len(self.samples.splits.held_out.classes or ())
+        return {
+            "blocks": blocks_over(
+                self.samples.split, self.lineup.layers, classes, lambda rows: self._outputs(keys[rows])
+            ),
+            "baseline": self._baseline(keys) if self.lineup.has_classifier else None,
+            "posterior": partial(self._posterior, keys) if self.fitted.posteriors else None,
+        }
 
-        def posterior(layers: list[LastLayer]) -> Posterior:
-            variance = self._through([layer.variance for layer in layers], keys)
-            return Posterior(variance, torch.stack([layer.factor for layer in layers]).numpy())
+    def _outputs(self, keys: np.ndarray) -> np.ndarray:
+        """Of shape (layers, samples, outputs)."""
+        return np.stack([self._of_exit(at, self.fitted.runs[at], keys) for at in range(self.lineup.layers)])
 
-        own = self.store.read(len(heads), keys).numpy() if samples.own_classes and self.extractor.classifies else None
-        return Trace(
-            ids=samples.ids,
-            split=samples.split,
-            labels=samples.answers,
-            classes=classes,
-            blocks=blocks_over(samples.split, len(heads), len(classes), lambda rows: self._through(heads, keys[rows])),
-            raw=self.fits.probe != OWN_EXITS or exits_are_raw(self.tapped.outputs),
-            baseline=None if own is None else Baseline(own[:, 0].astype(np.int32), own[:, 1].astype(float)),
-            posterior=partial(posterior, last_layers) if isinstance(last_layers, list) else None,
-            **fields,
+    def _of_exit(self, at: int, function: Any, keys: np.ndarray) -> np.ndarray:
+        return self.store.apply(function, self.lineup.positions[at], keys, self.fitted.device)
+
+    def _baseline(self, keys: np.ndarray) -> Baseline:
+        blocks = [
+            top_label(self._of_exit(-1, self.fitted.runs[-1], keys[rows])) for rows in spans(len(keys), BLOCK_SAMPLES)
+        ]
+        prediction, confidence = map(np.concatenate, zip(*blocks, strict=True))
+        return Baseline(prediction.astype(np.int32), confidence)
+
+    def _posterior(self, keys: np.ndarray) -> Posterior:
+        def variance(at: int, features: torch.Tensor) -> torch.Tensor:
+            return posterior_variance(self.fitted.runs[at].features(features), self.fitted.posteriors[at].whitener)
+
+        variances = [self._of_exit(at, partial(variance, at), keys) for at in range(self.lineup.layers)]
+        return Posterior(
+            np.stack(variances), np.stack([posterior.factor.numpy() for posterior in self.fitted.posteriors])
         )
 
-    def _regression(self, **fields: Any) -> RegressionTrace:
-        samples = self.samples
-        mean, variance = np.moveaxis(self._through(self.fits.heads, samples.keys), -1, 0)
-        noise = np.array([head.get_buffer("noise").item() for head in self.fits.heads])
-        fields |= {"mean": mean, "variance": variance, "noise": noise}
-        return RegressionTrace(ids=samples.ids, split=samples.split, targets=samples.answers, **fields)
+    def _are_raw(self) -> bool:
+        """False if the model's own outputs are probabilities, or their logs."""
+        logits = self._outputs(self.samples.keys()[:CHECKED_SAMPLES])
+        own = [layer for layer, head in zip(logits, self.fitted.heads, strict=False) if isinstance(head, OutputHead)]
+        return not any(are_probabilities(layer, logs=True) for layer in own)
 
-    @torch.no_grad()
-    def _through(self, functions: Sequence[Callable[[Tensor], Tensor]], keys: np.ndarray) -> np.ndarray:
-        """Each tap's function of its features, stacked as (layers, samples, ...)."""
-
-        def of_tap(tap: int) -> Tensor:
-            step = GRID_SAMPLES if tap in self.extractor.grids else BLOCK_SAMPLES
-            blocks = (self.store.read(tap, keys[rows]).to(self.fits.device) for rows in spans(len(keys), step))
-            return torch.cat([functions[tap](block).cpu() for block in blocks])
-
-        return torch.stack([of_tap(tap) for tap in range(len(functions))]).numpy()
+    def _provenance(self) -> dict[str, Any]:
+        job, lineup, splits = self.job, self.lineup, self.samples.splits
+        provenance = {
+            "model": Path(job.adapter.name).name,
+            "data": job.feed.name,
+            "weights": job.feature_settings["weights"],
+            "probe": job.probe,
+            "heads": weights_hash(nn.ModuleList(self.fitted.heads)),
+            "last_layer": CLASSIFIER if lineup.probes < lineup.layers else "probe",
+            "shapes": [site.layout.shape for site in lineup.sites[: lineup.layers]],
+            "preprocessing": asdict(job.adapter.preprocessing) if splits.held_out.kind == "images" else None,
+            "precision": job.precision,
+            "train_samples": len(splits.train),
+            "shared_with_training": splits.shared,
+            "skipped": job.feed.skipped,
+            "seed": job.seed,
+            "device": describe(job.staged.device),
+            "batch_size": job.batch_size,
+        }
+        if checkpoint := job.adapter.checkpoint:
+            provenance |= {"training": checkpoint.settings, "history": checkpoint.history}
+        if self.fitted.no_laplace:
+            provenance["no_laplace"] = self.fitted.no_laplace
+        return provenance

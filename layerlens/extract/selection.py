@@ -1,62 +1,79 @@
 """Which samples an extraction uses, for what, and under which classes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from layerlens.analysis.seeding import mix, sample_keys
+from layerlens.data.classes import relabel
 from layerlens.data.corruptions import Corruption
 from layerlens.data.source import Source
-from layerlens.data.splits import Splits, split, split_around
-from layerlens.extract.labelling import settle_classes
+from layerlens.data.splits import Splits, share_of, split, split_around
+from layerlens.extract.labelling import Classes
 from layerlens.files.access import digest
-from layerlens.models.loading import Model
-from layerlens.models.tapped import TappedModel
-from layerlens.trace.arrays import as_split
+from layerlens.training.checkpoints import Checkpoint
 
 
 @dataclass(frozen=True)
 class Selection:
-    """`ids`, `split`, `answers` and `keys` describe the trace's samples. Features are cached under the `keys`."""
+    """The trace's samples are the held-out ones, then the reserved ones. `tests` marks the former's `test` half."""
 
     splits: Splits
-    own_classes: bool
+    tests: np.ndarray
     seed: int
-    ids: np.ndarray
-    split: np.ndarray
-    answers: np.ndarray
-    keys: np.ndarray
 
     @classmethod
-    def of(cls, sources: Sequence[Source], model: Model, tapped: TappedModel, seed: int) -> "Selection":
-        (main, *others), own_classes = settle_classes(sources, tapped, model.namings)
-        test, checkpoint = others[0] if others else None, model.checkpoint
+    def of(cls, sources: Sequence[Source], checkpoint: Checkpoint | None, seed: int) -> "Selection":
+        main, test = sources[0], sources[1] if len(sources) > 1 else None
         splits = (
-            split_around(main, test, checkpoint.trained, checkpoint.reserved) if checkpoint else split(main, test, seed)
+            split_around(main, test, *checkpoint.known_contents(sources)) if checkpoint else split(main, test, seed)
         )
-        held_out, spare = splits.held_out, splits.reserve
-        columns = [held_out.ids, as_split(None, held_out.ids, seed), held_out.labels, held_out.fingerprints]
-        if spare:
-            extra = ["reserve/" + spare.ids, np.full(len(spare), "cal"), spare.labels, spare.fingerprints]
-            columns = list(map(np.concatenate, zip(columns, extra, strict=True)))
-        return cls(splits, own_classes, seed, *columns)
+        return cls(splits, ~share_of(splits.held_out, 0.5, seed, "cal"), seed)
+
+    def under(self, classes: Classes) -> "Selection":
+        """With labels that index `classes`."""
+        train, held_out, reserve = self.splits.train, self.splits.held_out, self.splits.reserve
+        relabelled = Splits(
+            relabel(train, classes),
+            relabel(held_out, classes),
+            reserve and relabel(reserve, classes),
+            self.splits.shared,
+        )
+        return replace(self, splits=relabelled)
+
+    @property
+    def traced(self) -> list[Source]:
+        held_out, reserve = self.splits.held_out, self.splits.reserve
+        return [held_out, replace(reserve, ids="reserve/" + reserve.ids)] if reserve else [held_out]
+
+    @property
+    def ids(self) -> np.ndarray:
+        return np.concatenate([source.ids for source in self.traced])
+
+    @property
+    def answers(self) -> np.ndarray:
+        return np.concatenate([source.labels for source in self.traced])
+
+    @property
+    def split(self) -> np.ndarray:
+        return np.where(np.pad(self.tests, (0, len(self.splits.reserve or ()))), "test", "cal")
 
     @property
     def hash(self) -> str:
         train = self.splits.train
-        return digest(train.fingerprints, train.labels, train.classes, self.keys, self.answers, self.ids.tolist())
+        return digest(train.fingerprints, train.labels, train.classes, self.keys(), self.answers, self.ids.tolist())
 
     def tested(self, corruption: Corruption | None = None) -> Source:
         """The `test` samples. Corrupted, they are other samples to the cache."""
-        source = self.splits.held_out.subset(np.flatnonzero(self.split == "test"))
+        source = self.splits.held_out.subset(self.tests)
         if corruption is None:
             return source
         salt = sample_keys(source.ids, self.seed, corruption.name)
         return source.with_fingerprints(mix(source.fingerprints.view(np.uint64), salt).view(np.int64))
 
-    def keys_under(self, corruption: Corruption | None) -> np.ndarray:
-        """`cal` stays clean, so that whatever is fitted on a corrupted trace is the clean run's."""
-        keys = self.keys.copy()
+    def keys(self, corruption: Corruption | None = None) -> np.ndarray:
+        """What the samples' features are cached under. `cal` stays clean, so that what it fits is the clean run's."""
+        keys = np.concatenate([source.fingerprints for source in self.traced])
         keys[self.split == "test"] = self.tested(corruption).fingerprints
         return keys

@@ -163,7 +163,7 @@ def target_against_achieved(figure: Figure, targets: pd.DataFrame, _: Tables) ->
 
 @sheet("certified_classes")
 def exits_by_class(figure: Figure, classes: pd.DataFrame, _: Tables) -> None:
-    """Where each class leaves under the certified policy, beside its change in accuracy against the last exit."""
+    """Where each class leaves under the certified policy, beside its change in accuracy against the full model."""
     height = 1.6 + 0.19 * min(classes["label"].nunique(), timeline.MAX_CLASSES)
     exit_policies.exits_by_class(classes, ax=panels(figure, 1, size=(6.2, height))[0])
 

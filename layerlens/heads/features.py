@@ -1,6 +1,6 @@
 """The features of one tap, as probes read them: in blocks, kept on the device while they fit."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,10 +8,9 @@ import torch
 from torch import Tensor
 
 from layerlens.analysis.parallel import spans
+from layerlens.devices import resident_bytes
 
-RESIDENT_BYTES = 1 << 30
 BLOCK_BYTES = 32 << 20
-SELECT_SHARE = 0.15
 
 # From positions among the training samples to their features.
 ReadFeatures = Callable[[np.ndarray], Tensor]
@@ -50,15 +49,12 @@ class Examples:
         return block
 
 
-def fit_and_select(
-    read: ReadFeatures, labels: np.ndarray, order: np.ndarray, device: torch.device
-) -> tuple[Examples, Examples]:
-    """Given the rows in seeded `order`: 85% that fit a probe, and 15% that choose its settings."""
-    held = max(1, int(len(order) * SELECT_SHARE))
-    return (
-        Examples(read, labels, order[held:], device, RESIDENT_BYTES * (1 - SELECT_SHARE)),
-        Examples(read, labels, order[:held], device, RESIDENT_BYTES * SELECT_SHARE),
-    )
+def examples_of(
+    read: ReadFeatures, labels: np.ndarray, parts: Sequence[np.ndarray], device: torch.device
+) -> list[Examples]:
+    """The examples at the rows of each part. The parts share the memory by their size."""
+    budget = resident_bytes(device)
+    return [Examples(read, labels, rows, device, budget * len(rows) / len(labels)) for rows in parts]
 
 
 @torch.no_grad()

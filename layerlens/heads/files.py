@@ -8,11 +8,12 @@ from torch import Tensor, nn
 from layerlens.files.access import Damaged, require_known_version
 from layerlens.files.arrays import read_description, write_arrays
 from layerlens.files.tensors import read_own_tensors
-from layerlens.heads.modules import BayesianHead, ConvHead, LinearHead
+from layerlens.heads.modules import BayesianHead, ConvHead, Head, LinearHead, OutputHead
 
 KEY = "layerlens-heads"
-VERSION = 1
-KINDS = {kind.__name__: kind for kind in (LinearHead, ConvHead, BayesianHead, nn.Identity)}
+VERSION = 2
+# Version 1 calls an OutputHead `Identity`.
+KINDS = {kind.__name__: kind for kind in (LinearHead, ConvHead, BayesianHead, OutputHead)} | {"Identity": OutputHead}
 
 
 def heads_file(run: Path, probe: str) -> Path:
@@ -29,19 +30,19 @@ def load_whiteners(run: Path, probe: str) -> list[Tensor]:
     return [stored[str(tap)] for tap in range(len(stored))]
 
 
-def save_heads(heads: Sequence[nn.Module], path: Path, fitted_on: str) -> None:
+def save_heads(heads: Sequence[Head], path: Path, fitted_on: str) -> None:
     """`fitted_on` is a hash of everything that the heads depend on."""
-    kinds = [{"kind": type(head).__name__, **getattr(head, "arguments", {})} for head in heads]
+    kinds = [{"kind": type(head).__name__, **head.arguments} for head in heads]
     described = {"version": VERSION, "fitted_on": fitted_on, "heads": kinds}
     write_arrays(path, nn.ModuleList(heads).state_dict(), {KEY: described})
 
 
-def load_heads(path: Path) -> tuple[list[nn.Module], str]:
+def load_heads(path: Path) -> tuple[list[Head], str]:
     """The heads, and the hash that they were saved with."""
     tensors = read_own_tensors(path)
     if (described := read_description(path, KEY)) is None:
         raise Damaged(f"{path} holds no heads from `layerlens extract`.")
     require_known_version(described["version"], VERSION, path)
-    heads = nn.ModuleList(KINDS[arguments.pop("kind")](**arguments) for arguments in described["heads"])
-    heads.load_state_dict(tensors)
-    return list(heads.requires_grad_(False).eval()), described["fitted_on"]
+    heads: list[Head] = [KINDS[arguments.pop("kind")](**arguments) for arguments in described["heads"]]
+    nn.ModuleList(heads).requires_grad_(False).eval().load_state_dict(tensors)
+    return heads, described["fitted_on"]

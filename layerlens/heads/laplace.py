@@ -5,10 +5,10 @@ from dataclasses import dataclass
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
+from torch.nn.functional import linear, pad
 
-from layerlens.devices import matmul
-from layerlens.heads.modules import LinearHead, posterior_variance
+from layerlens.heads.modules import Head, LinearHead
+from layerlens.onednn import matmul
 
 PRIOR_VARIANCE = 2.0
 # The class factor is classes x classes for every exit.
@@ -19,22 +19,22 @@ MAX_CLASSES = 4096
 class LastLayer:
     """`whitener` R has R' R = V, the feature factor, and `factor` L has L L' = U, the class factor."""
 
-    head: LinearHead
     whitener: Tensor
     factor: Tensor
 
-    def variance(self, pooled: Tensor) -> Tensor:
-        """phi' V phi for each sample."""
-        return posterior_variance(self.head.features(pooled), self.whitener)
 
-
-def fit_laplace(head: LinearHead, training_blocks: Iterable[Tensor]) -> LastLayer:
+def fit_laplace(head: Head, training_blocks: Iterable[Tensor]) -> LastLayer:
+    """A head that ends in no linear layer gets a posterior with no variance."""
+    if not isinstance(head, LinearHead):
+        classes = head(next(iter(training_blocks))).shape[1]
+        return LastLayer(torch.zeros(1, 1), torch.zeros(classes, classes))
     classes, width = head.weight.shape
     # Totals are float64, on the CPU because MPS has none.
     of_features, of_classes = (torch.zeros(size, size, dtype=torch.float64) for size in (width + 1, classes))
     count = 0
     for pooled in training_blocks:
-        phi, p = pad(head.features(pooled), (0, 1), value=1), head(pooled).softmax(dim=1)
+        features = head.features(pooled)
+        phi, p = pad(features, (0, 1), value=1), linear(features, head.weight, head.bias).softmax(dim=1)
         of_features += matmul(phi.T, phi).cpu()
         of_classes += (p.sum(dim=0).diag() - matmul(p.T, p)).cpu()
         count += len(pooled)
@@ -45,7 +45,7 @@ def fit_laplace(head: LinearHead, training_blocks: Iterable[Tensor]) -> LastLaye
     feature_root = _cholesky(precision(of_features))
     whitener = torch.linalg.solve_triangular(feature_root, torch.eye(width + 1, dtype=torch.float64), upper=False)
     factor = torch.linalg.cholesky(torch.cholesky_inverse(_cholesky(precision(of_classes))))
-    return LastLayer(head, whitener.to(head.weight), factor.float())
+    return LastLayer(whitener.float(), factor.float())
 
 
 def _cholesky(matrix: Tensor) -> Tensor:

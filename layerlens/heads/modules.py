@@ -1,19 +1,63 @@
 """Heads: what turns a tap's features into logits."""
 
+import copy
 from math import prod
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.utils import fuse_conv_bn_eval
 
+from layerlens import onednn
 from layerlens.training.msdnet import unit
 
 # Height, width and channels.
 Grid = tuple[int, int, int]
 
 
-class LinearHead(nn.Module):
+def average_down(maps: Tensor, height: int, width: int) -> Tensor:
+    """torch's adaptive average pooling, from operators that every device and ONNX have."""
+    for axis, size in ((2, height), (3, width)):
+        side = maps.shape[axis]
+        if side % size and (size > 2 or side < size):
+            windows = [slice(at * side // size, -(-(at + 1) * side // size)) for at in range(size)]
+            maps = torch.stack([maps.movedim(axis, 0)[window].mean(dim=0) for window in windows], dim=axis)
+    # Two windows over an odd side share its middle.
+    kernel = (-(-maps.shape[2] // height), -(-maps.shape[3] // width))
+    return nn.functional.avg_pool2d(maps, kernel, (maps.shape[2] // height, maps.shape[3] // width))
+
+
+class Head(nn.Module):
+    """`arguments` build it again. It reads a tap's pooled features, or its map averaged down to `grid`."""
+
+    arguments: dict[str, Any]
+    grid: Grid | None = None
+    macs = 0
+
+    def features(self, pooled: Tensor) -> Tensor:
+        """The input of the last linear layer, if there is one."""
+        return pooled[:, :0]
+
+    def for_inference(self, device: torch.device) -> "Head":
+        return copy.deepcopy(self).to(device)
+
+
+class OutputHead(Head):
+    """Reads what the model itself returns: logits, or `probabilities`. One number z stands for the logits (0, z)."""
+
+    def __init__(self, probabilities: bool = False) -> None:
+        super().__init__()
+        self.arguments = {"probabilities": probabilities}
+
+    def forward(self, output: Tensor) -> Tensor:
+        is_binary = output.shape[1] == 1
+        if self.arguments["probabilities"]:
+            return (torch.cat([1 - output, output], dim=1) if is_binary else output).log()
+        return nn.functional.pad(output, (1, 0)) if is_binary else output
+
+
+class LinearHead(Head):
     """A linear layer on standardised features."""
 
     mean: Tensor
@@ -21,7 +65,7 @@ class LinearHead(nn.Module):
 
     def __init__(self, width: int, outputs: int) -> None:
         super().__init__()
-        self.arguments: dict[str, Any] = {"width": width, "outputs": outputs}
+        self.arguments = {"width": width, "outputs": outputs}
         self.macs = width * outputs
         self.register_buffer("mean", torch.zeros(width))
         self.register_buffer("scale", torch.ones(width))
@@ -30,8 +74,11 @@ class LinearHead(nn.Module):
 
     @classmethod
     def of(cls, linear: Any) -> "LinearHead":
-        head = cls(linear.in_features, linear.out_features).to(linear.weight.device)
-        head.load_state_dict(linear.state_dict(), strict=False)
+        """A model's own last layer. One logit z becomes the logits (0, z)."""
+        head = cls(linear.in_features, max(2, linear.out_features))
+        head.weight[-linear.out_features :] = linear.weight.detach()
+        if linear.bias is not None:
+            head.bias[-linear.out_features :] = linear.bias.detach()
         return head
 
     def widened(self, present: np.ndarray, classes: int, absent_logit: float) -> "LinearHead":
@@ -43,7 +90,6 @@ class LinearHead(nn.Module):
         return head.requires_grad_(False).eval()
 
     def features(self, pooled: Tensor) -> Tensor:
-        """The input of the last linear layer."""
         return (pooled - self.mean).div_(self.scale)
 
     def forward(self, pooled: Tensor) -> Tensor:
@@ -53,26 +99,37 @@ class LinearHead(nn.Module):
 class ConvHead(LinearHead):
     """Three small convolutions on a coarse grid of the tapped map, then a linear layer on their quadrants."""
 
+    grid: Grid
+
     def __init__(self, grid: Grid, channels: int, outputs: int) -> None:
-        rows, columns, inputs = self.grid = (grid[0], grid[1], grid[2])
+        rows, columns, inputs = grid
         stride = 2 if max(rows, columns) > 8 else 1
         reduced = (-(-rows // stride), -(-columns // stride))
         quadrants = (min(2, reduced[0]), min(2, reduced[1]))
         super().__init__(channels * prod(quadrants), outputs)
+        self.grid, self.quadrants = (rows, columns, inputs), quadrants
         self.arguments = {"grid": self.grid, "channels": channels, "outputs": outputs}
         self.macs += rows * columns * inputs * channels + 2 * prod(reduced) * 9 * channels**2
-        steps = ((inputs, 1, 1), (channels, 3, stride), (channels, 3, 1))
-        self.body: nn.Module = nn.Sequential(
-            *(unit(width, channels, kernel, step) for width, kernel, step in steps),
-            nn.AdaptiveAvgPool2d(quadrants),
-            nn.Flatten(),
+        self.body: Any = nn.Sequential(
+            unit(inputs, channels, 1), unit(channels, channels, 3, stride), unit(channels, channels, 3)
         )
 
-    def maps(self, cells: Tensor) -> Tensor:
-        return cells.unflatten(1, self.grid).permute(0, 3, 1, 2)
-
     def features(self, cells: Tensor) -> Tensor:
-        return self.body(self.maps(cells).float())
+        return self.pooled(cells.unflatten(1, self.grid).float())
+
+    def pooled(self, grids: Tensor) -> Tensor:
+        """From grids of shape (samples, height, width, channels)."""
+        return average_down(self.body(grids.permute(0, 3, 1, 2)), *self.quadrants).flatten(1)
+
+    def for_inference(self, device: torch.device) -> Head:
+        head = copy.deepcopy(self).to(device).eval()
+        for position, (convolution, norm, relu) in enumerate(head.body):
+            fused = fuse_conv_bn_eval(convolution, norm).to(memory_format=torch.channels_last)
+            head.body[position] = nn.Sequential(fused, relu)
+            if onednn.supports(device):
+                geometry = (fused.padding, fused.stride, fused.dilation, fused.groups)
+                head.body[position] = onednn.Convolution(fused.weight, fused.bias, geometry, relu=True)
+        return head
 
 
 class BayesianHead(LinearHead):

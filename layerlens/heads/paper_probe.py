@@ -5,7 +5,6 @@ from torch.nn.functional import cross_entropy, linear
 
 from layerlens.heads.features import Examples, mean_loss
 from layerlens.heads.modules import LinearHead
-from layerlens.training.resuming import Snapshot
 
 BATCH = 256
 MAX_EPOCHS = 100
@@ -14,18 +13,14 @@ PATIENCE = 10
 PLATEAU = 3
 
 
-def fit_paper(fit: Examples, select: Examples, classes: int, seed: int, snapshot: Snapshot) -> LinearHead:
+def fit_paper(fit: Examples, select: Examples, classes: int, seed: int) -> LinearHead:
     head = LinearHead(fit.width, classes).to(fit.labels.device)
     weights = torch.nn.ParameterList(map(torch.zeros_like, (head.weight, head.bias)))
     optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.9, nesterov=True, weight_decay=1e-4)
     schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.1, patience=PLATEAU)
     random = torch.Generator().manual_seed(seed)
-    parts = {"head": head, "weights": weights, "optimizer": optimizer, "schedule": schedule}
-    snapshot.restore(**parts)
-    done, best_loss, best_epoch, draws = snapshot.state.get("place", (0, torch.inf, 0, random.get_state()))
-    random.set_state(draws)
-    for epoch in range(done, MAX_EPOCHS):
-        snapshot.keep(**parts, place=(epoch, best_loss, best_epoch, random.get_state()))
+    best_loss, best_epoch = torch.inf, 0
+    for epoch in range(MAX_EPOCHS):
         for features, labels in fit:
             for batch in torch.randperm(len(labels), generator=random).to(labels.device).split(BATCH):
                 optimizer.zero_grad()

@@ -7,28 +7,22 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from layerlens.devices import has_fast_bfloat16
-from layerlens.heads.features import RESIDENT_BYTES, ReadFeatures, usable_scale
+from layerlens.devices import has_fast_bfloat16, resident_bytes
+from layerlens.heads.features import ReadFeatures, usable_scale
 from layerlens.heads.modules import ConvHead, Grid
 from layerlens.training.recipes import Recipe
-from layerlens.training.resuming import Snapshot
 
 # The widest head that costs at most this share of the model.
 CHANNELS, HEAD_SHARE = (128, 96, 64, 48, 32), 0.01
 RECIPE = Recipe("muon", "triangle", 0.02, 0.2, batch_size=128, epochs=10, shift=1, reserve=0.0)
 MIN_STEPS = 200
+# More would not stay in cache while they are standardised.
+LOADED_TOGETHER = 32
 DROPOUT, PATCH, SMOOTHING = 0.1, 0.4, 0.1
 
 
 def fit_strong(
-    read: ReadFeatures,
-    labels: np.ndarray,
-    classes: int,
-    grid: Grid,
-    model_macs: float,
-    device: torch.device,
-    seed: int,
-    snapshot: Snapshot,
+    read: ReadFeatures, labels: np.ndarray, classes: int, grid: Grid, model_macs: float, device: torch.device, seed: int
 ) -> ConvHead:
     random = np.random.default_rng(seed)
     with torch.random.fork_rng(devices=[]):
@@ -48,20 +42,14 @@ def fit_strong(
     targets, optimizer = torch.from_numpy(labels).to(device), RECIPE.make_optimizer(head)
     per_epoch = -(-len(labels) // RECIPE.batch_size)
     epochs = max(RECIPE.epochs, min(-(-MIN_STEPS // per_epoch), 4 * RECIPE.epochs))
-    snapshot.restore(head=head, optimizer=optimizer)
-    done, order, random.bit_generator.state = snapshot.state.get("place", (0, None, random.bit_generator.state))
-    for step in range(done, epochs * per_epoch):
-        snapshot.keep(head=head, optimizer=optimizer, place=(step, order, random.bit_generator.state))
-        if step % per_epoch == 0:
-            order = torch.from_numpy(random.permutation(len(labels)))
-        if step % per_epoch == 0 or step == done:
-            batches = np.array_split(order.numpy(), per_epoch)
-        rows = batches[step % per_epoch]
+    batches = (rows for _ in range(epochs) for rows in np.array_split(random.permutation(len(labels)), per_epoch))
+    for step, rows in enumerate(batches):
         for group in optimizer.param_groups:
             group["lr"] = RECIPE.rate_at((step + 0.5) / (epochs * per_epoch))
         with torch.enable_grad():
-            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16):
-                features = head.body(_augmented(batch_of(rows), random).permute(0, 3, 1, 2))
+            # Inside another autocast, even a disabled one, cached casts would outlast the weights' updates.
+            with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):
+                features = head.pooled(_augmented(batch_of(rows), random))
             logits = nn.functional.linear(features.float(), head.weight, head.bias)
             optimizer.zero_grad()
             nn.functional.cross_entropy(logits, targets[rows], label_smoothing=SMOOTHING).backward()
@@ -74,10 +62,10 @@ def fit_strong(
 def _resident(load: Callable[[np.ndarray], Tensor], count: int) -> Callable[[np.ndarray], Tensor]:
     """`load`, from memory if all the samples fit there."""
     one = load(np.zeros(1, int))
-    if one.nbytes * count > 1.25 * RESIDENT_BYTES:
+    if one.nbytes * count > resident_bytes(one.device):
         return load
     everything = one.new_empty(count, *one.shape[1:])
-    for rows in np.array_split(np.arange(count), -(-count // 256)):
+    for rows in np.array_split(np.arange(count), -(-count // LOADED_TOGETHER)):
         everything[rows[0] : rows[-1] + 1] = load(rows)
     return lambda rows: everything.index_select(0, torch.from_numpy(rows).to(one.device))
 
@@ -94,7 +82,7 @@ def _augmented(grids: Tensor, random: np.random.Generator) -> Tensor:
     outside = ~(rows[:, :, None, None] & columns[:, None, :, None])
     kept = (random.random((count, 1, 1, channels)) >= DROPOUT) / (1 - DROPOUT)
     grids = grids.roll(random.integers(-RECIPE.shift, RECIPE.shift + 1, 2).tolist(), (1, 2))
-    return grids.mul_(torch.from_numpy(outside).to(grids)).mul_(torch.from_numpy(kept).to(grids))
+    return grids.mul_(torch.from_numpy(outside).to(grids)).mul_(torch.from_numpy(kept).float().to(grids))
 
 
 def _absorb_standardisation(head: ConvHead, mean: Tensor, scale: Tensor) -> None:

@@ -1,6 +1,6 @@
 """Records which operation fed which in one forward pass, and the multiply-adds (MACs) of each."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,15 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+TO_PROBABILITIES = ("_softmax", "sigmoid", "sigmoid_")
+
 
 def _macs(operation: Any, arguments: Sequence[Any], keywords: dict[str, Any], result: Any) -> int:
     if "_scaled_dot_product" in operation.__name__:
-        # torch's own table lacks the fused attention kernels of some devices.
+        # torch's own table lacks the CPU's fused attention.
         query, key, value = arguments[:3]
         return query.shape[:-1].numel() * key.shape[-2] * (query.shape[-1] + value.shape[-1])
-    if operation.__name__.startswith(("mkldnn_rnn_layer", "_cudnn_rnn")):
+    if operation.__name__.startswith("mkldnn_rnn_layer"):
         weights = [tensor for tensor in tree_leaves(arguments[1:3]) if isinstance(tensor, Tensor) and tensor.ndim == 2]
         return arguments[0].shape[:-1].numel() * sum(weight.numel() for weight in weights)
     flops = flop_registry.get(operation.overloadpacket)
@@ -30,18 +32,30 @@ class Dataflow(TorchDispatchMode):
         super().__init__()
         self.macs, self.total = [0], 0
         self.parents: list[list[int]] = [[]]
+        self.names = ["input"]
+        self._first_reader: dict[int, int] = {}
         self._last_writer = {main_input.untyped_storage().data_ptr(): 0}
 
     def producer(self, tensor: Tensor) -> int | None:
         return self._last_writer.get(tensor.untyped_storage().data_ptr())
 
-    def __torch_dispatch__(
-        self, operation: Callable[..., Any], types: Any, args: Sequence[Any] = (), kwargs: Any = None
-    ) -> Any:
+    def has_read(self, weight: Tensor, until: int | None) -> bool:
+        """Whether an operation up to number `until` has used `weight`."""
+        return self._first_reader.get(weight.untyped_storage().data_ptr(), len(self.macs)) <= (until or 0)
+
+    def logits_behind(self, operation: int | None) -> int | None:
+        """The operation that fed this one if it is a softmax or a sigmoid, and otherwise itself."""
+        squashes = operation and self.names[operation] in (*TO_PROBABILITIES, "_log_softmax")
+        return self.parents[operation][0] if operation and squashes else operation
+
+    def __torch_dispatch__(self, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
         if not getattr(operation, "is_view", False):
             read = (self.producer(tensor) for tensor in _dense_tensors((args, kwargs)))
             self.parents.append([parent for parent in read if parent is not None])
+            self.names.append(operation.overloadpacket.__name__)
+            for tensor in _dense_tensors((args, kwargs)):
+                self._first_reader.setdefault(tensor.untyped_storage().data_ptr(), len(self.macs))
             self.macs.append(_macs(operation, args, kwargs or {}, result))
             self.total += self.macs[-1]
             for tensor in _dense_tensors(result):

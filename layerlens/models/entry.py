@@ -1,18 +1,24 @@
 """One calling convention for every model, and the points at which it can be tapped."""
 
+import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from operator import getitem
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.overrides import BaseTorchFunctionMode
 
-Inputs = tuple[Tensor, ...]
+from layerlens.errors import LayerlensError
+from layerlens.models.signature import Inputs, Signature
+
 # The keys that lead to a tensor inside tuples, lists and dicts.
 KeyPath = tuple[Any, ...]
+# Takes a tap's position and its tensor, and must copy what it keeps.
+Visit = Callable[[int, Tensor], None]
 
 
 def tensor_paths(value: Any) -> list[KeyPath]:
@@ -26,6 +32,12 @@ def follow(value: Any, path: KeyPath) -> Any:
     return reduce(getitem, path, value)
 
 
+def copied(inputs: Inputs, count: int | None = None) -> Inputs:
+    """On the CPU, for a model that may overwrite them. Samples are dropped or repeated to make `count`."""
+    rows = torch.arange(count or len(inputs[0])) % len(inputs[0])
+    return tuple(tensor.cpu()[rows] for tensor in inputs)
+
+
 @dataclass(frozen=True)
 class Tap:
     """The tensor at `path` in the output of `module`, or that module's first argument."""
@@ -35,51 +47,59 @@ class Tap:
     path: KeyPath = ()
     before: bool = False
 
-    def pick(self, arguments: tuple[Any, ...], output: Any) -> Any:
-        return arguments[0] if self.before else follow(output, self.path)
-
-
-class Entry(nn.Module):
-    """Calls `model` on a tuple of tensors, and passes each tensor that it returns through a module of
-    `outputs`, where it can be tapped like any other. `keywords` names the inputs, if they go by name."""
-
-    def __init__(self, model: nn.Module, example: Inputs, keywords: Sequence[str] | None) -> None:
-        super().__init__()
-        self.model, self.keywords, self.arity = model, keywords, len(example)
-        self.output_paths = tensor_paths(self.call(example))
-        self.outputs = nn.ModuleList(nn.Identity() for _ in self.output_paths)
-
-    def call(self, inputs: Inputs) -> Any:
-        values = [inputs[position] for position in range(self.arity)]
-        return self.model(**dict(zip(self.keywords, values, strict=True))) if self.keywords else self.model(*values)
-
-    def forward(self, inputs: Inputs) -> list[Tensor]:
-        result = self.call(inputs)
-        return [output(follow(result, path)) for output, path in zip(self.outputs, self.output_paths, strict=True)]
-
 
 @contextmanager
 def observable() -> Iterator[None]:
-    """No gradients, and no fast path of nn.Transformer, which hides its layers' work and nests their outputs."""
-    enabled = torch.backends.mha.get_fastpath_enabled()
-    torch.backends.mha.set_fastpath_enabled(False)
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        torch.backends.mha.set_fastpath_enabled(enabled)
+    """For this thread: no gradients, and no fast path of nn.Transformer, which hides its layers' work."""
+    # torch takes no fast path under any function mode.
+    with torch.no_grad(), BaseTorchFunctionMode():
+        yield
 
 
-def run_with_hooks(entry: Entry, taps: Sequence[Tap], inputs: Inputs, visit: Callable[[int, Tensor], None]) -> None:
-    """Run the whole model, showing each tapped tensor to `visit` before anything can overwrite it."""
-    with ExitStack() as hooks:
-        for index, tap in enumerate(taps):
+class Entry(nn.Module):
+    """A copy of `model`, on the CPU, in eval mode and float32, that is called on a tuple of tensors.
 
-            def hook(_: nn.Module, arguments: Any, output: Any = None, index: int = index) -> None:
-                visit(index, taps[index].pick(arguments, output))
+    Each tensor that the model returns passes through a module of `outputs`, where it can be tapped like any other.
+    """
 
-            module = entry.get_submodule(tap.module)
-            hooks.enter_context(
-                (module.register_forward_pre_hook if tap.before else module.register_forward_hook)(hook)
+    def __init__(self, model: nn.Module, signature: Signature, example: Inputs) -> None:
+        super().__init__()
+        if isinstance(model, torch.jit.ScriptModule):
+            raise LayerlensError("A TorchScript module cannot be tapped. Pass the torch.nn.Module that it came from.")
+        self.model = copy.deepcopy(model).to("cpu", torch.float32).eval().requires_grad_(False)
+        self.signature = signature
+        try:
+            with observable():
+                self.output_paths = tensor_paths(signature.call(self.model, copied(example, 2)))
+        except Exception as error:  # The user's forward can raise anything.
+            given = ", ".join(
+                f"{each.dtype} {tuple(x.shape)} as `{each.name}`"
+                for each, x in zip(signature.inputs, example, strict=True)
             )
-        entry(inputs)
+            raise LayerlensError(f"The model failed on a batch of {given}. {type(error).__name__}: {error}") from error
+        if not self.output_paths:
+            raise LayerlensError("The model returned no tensor. It must return logits, or a list of each exit's.")
+        self.outputs = nn.ModuleList(nn.Identity() for _ in self.output_paths)
+
+    def forward(self, inputs: Inputs) -> list[Tensor]:
+        result = self.signature.call(self.model, inputs)
+        return [output(follow(result, path)) for output, path in zip(self.outputs, self.output_paths, strict=True)]
+
+    def show(self, taps: Sequence[Tap], inputs: Inputs, visit: Visit) -> None:
+        """Run the whole model, showing each tapped tensor to `visit` before anything can overwrite it."""
+
+        def hook(position: int, _: nn.Module, arguments: Any, output: Any = None) -> None:
+            visit(position, arguments[0] if taps[position].before else follow(output, taps[position].path))
+
+        with ExitStack() as hooks, observable():
+            for position, tap in enumerate(taps):
+                module = self.get_submodule(tap.module)
+                register = module.register_forward_pre_hook if tap.before else module.register_forward_hook
+                hooks.enter_context(register(partial(hook, position)))
+            self(inputs)
+
+    def tapped(self, taps: Sequence[Tap], inputs: Inputs) -> list[Tensor]:
+        """A copy of the tensor at each tap."""
+        found: dict[int, Tensor] = {}
+        self.show(taps, inputs, lambda position, tensor: found.update({position: tensor.clone()}))
+        return [found[position] for position in range(len(taps))]

@@ -11,8 +11,10 @@ import numpy as np
 from torch import nn
 
 from layerlens.errors import LayerlensError
-from layerlens.models.dataflow import Dataflow, assign_stages
-from layerlens.models.entry import Entry, Inputs, KeyPath, Tap, follow, tensor_paths
+from layerlens.models.dataflow import TO_PROBABILITIES, Dataflow, assign_stages
+from layerlens.models.entry import Entry, KeyPath, Tap, copied, follow, observable, tensor_paths
+from layerlens.models.signature import Inputs
+from layerlens.trace.outputs import are_probabilities
 
 CHANNELS_FIRST = (nn.modules.conv._ConvNd, nn.modules.batchnorm._NormBase)
 CHANNELS_LAST = (nn.Linear, nn.Embedding, nn.RNNBase)
@@ -42,13 +44,13 @@ class Survey:
     """`calls` are in the order in which they finished."""
 
     def __init__(self, entry: Entry, inputs: Inputs) -> None:
-        self.entry, self.batch, self.input_shape = entry, len(inputs[0]), inputs[0].shape
+        self.entry, self.inputs, self.batch = entry, inputs, len(inputs[0])
         self.calls: list[Call] = []
-        inputs = tuple(tensor.clone() for tensor in inputs)
-        self.flow = Dataflow(inputs[0])
+        inputs = copied(inputs)
+        self.flow = Dataflow(inputs[entry.signature.main])
         self._open: list[tuple[Seen | None, int]] = []
         self._writer: nn.Module | None = None
-        with ExitStack() as hooks, self.flow:
+        with ExitStack() as hooks, observable(), self.flow:
             for name, module in list(entry.named_modules())[1:]:
                 hooks.enter_context(module.register_forward_pre_hook(self._enter))
                 hooks.enter_context(module.register_forward_hook(partial(self._leave, name)))
@@ -81,6 +83,13 @@ class Survey:
         seen = call.argument if tap.before else call.output
         assert seen is not None
         return seen
+
+    def gives_probabilities(self, tap: Tap) -> bool:
+        """For a tap on one of the model's outputs."""
+        if self.flow.names[self.seen(tap).operation or 0] in TO_PROBABILITIES:
+            return True
+        output = self.outputs[int(tap.module.removeprefix("outputs."))]
+        return output.ndim == 2 and output.shape[1] > 1 and are_probabilities(output.float().numpy())
 
     def tap(self, name: str) -> Tap:
         """A tap on the output of the model's submodule `name`, which must run exactly once."""

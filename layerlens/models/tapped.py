@@ -1,84 +1,84 @@
 """A model with its taps chosen, described and priced."""
 
-import copy
 from collections.abc import Sequence
 from math import prod
 
-import torch
-from torch import Tensor, nn
+import numpy as np
+from torch import Tensor
 
-from layerlens.analysis.costs import Costs
 from layerlens.errors import LayerlensError
-from layerlens.heads.modules import LinearHead
+from layerlens.heads.modules import Head, LinearHead, OutputHead
 from layerlens.limits import require_within_limit
-from layerlens.models.anchors import choose_taps, exit_taps, final_features
-from layerlens.models.entry import Entry, Inputs, Tap, observable
-from layerlens.models.pooling import find_layout
+from layerlens.models.adapters.base import Adapter
+from layerlens.models.entry import Entry, Tap, copied
+from layerlens.models.exits import Site
+from layerlens.models.layouts import find_layout
+from layerlens.models.signature import Inputs, Signature
 from layerlens.models.survey import Survey
+from layerlens.models.taps import choose_taps, exit_taps, final_features, linear_before
+from layerlens.trace.full_model import CLASSIFIER
 
 
 class TappedModel:
-    """Works on a copy of `model`, in eval mode and float32, on the device of `example`.
+    """With no `names`, a model that returns several tensors is taken to have exits of its own.
 
-    With no `names`, a model that returns several tensors is taken to have exits of its own.
+    `sites` are the places whose features are cached: the `probed` ones, then the model's output if only that
+    shows what its classifier says. `taps` are theirs, and go on to the plain model's `end` if the sites do not.
     """
 
     def __init__(
         self,
-        model: nn.Module,
+        adapter: Adapter,
         example: Inputs,
         names: str | Sequence[str] | None = None,
-        keywords: Sequence[str] | None = None,
+        signature: Signature | None = None,
     ) -> None:
-        if isinstance(model, torch.jit.ScriptModule):
-            raise LayerlensError("A TorchScript module cannot be tapped. Pass the torch.nn.Module that it came from.")
-        model = copy.deepcopy(model).to(example[0].device, torch.float32).eval().requires_grad_(False)
-        pair, self.example = (tuple(x[torch.arange(count) % len(x)] for x in example) for count in (2, 3))
-        with observable():
-            self.entry = _enter(model, pair, keywords)
-            survey, larger = Survey(self.entry, pair), Survey(self.entry, self.example)
-        self.outputs: list[Tensor] = larger.outputs
+        self.entry = Entry(adapter.module, signature or Signature.of(adapter.module, example), example)
+        survey, larger = Survey(self.entry, copied(example, 2)), Survey(self.entry, copied(example, 3))
         names = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
-        self.has_exits = names is None and len(self.outputs) > 1
+        self.has_exits = names is None and len(survey.outputs) > 1
         if self.has_exits:
-            _check_exits(self.outputs, len(self.example[0]), survey.deepest)
-        else:
-            self.outputs = [self.outputs[survey.deepest[0]]]
-        self.taps = exit_taps(survey) if self.has_exits else choose_taps(survey, names)
-        require_within_limit("layers", len(self.taps))
-        self.end = Tap("output", f"outputs.{len(self.outputs) - 1}") if self.has_exits else survey.end
-        self.layouts = [find_layout(tap, survey, larger) for tap in self.taps]
-        self.stage_macs, self.branch_macs, self.plain_macs = survey.macs([*self.taps, self.end])
-        self.reaches_end = self.has_exits or self.taps[-1] == final_features(survey)
-        outputs = (call.output.shape for call in survey.calls if call.output)
-        self.activation_bytes = 4 * max(map(prod, outputs)) // survey.batch
+            _check_exits(larger.outputs, larger.batch, survey.deepest)
+        taps = exit_taps(survey) if self.has_exits else choose_taps(survey, adapter, names)
+        require_within_limit("layers", len(taps))
+        self.probed = len(taps)
+        self.reaches_end = self.has_exits or taps[-1] == final_features(survey)
+        self.end = Tap("output", f"outputs.{len(taps) - 1}") if self.has_exits else survey.end
+        shape = larger.seen(self.end).shape
+        # How many numbers the model gives per sample, or 0 if it gives no such list.
+        self.width = prod(shape[1:]) if shape[:1] == (larger.batch,) and set(shape[2:]) <= {1} else 0
+        ends_in_classifier = (
+            self.has_exits or taps[-1].module == self.end.module or taps[-1] == linear_before(survey, taps[-1].name)
+        )
+        if self.width and not ends_in_classifier:
+            taps.append(self.end)
+        self.sites = [Site(tap.name, tap, find_layout(tap, survey, larger, adapter)) for tap in taps]
+        self.taps = taps if self.reaches_end or self.width else [*taps, self.end]
+        self._gives_probabilities = {
+            tap: larger.gives_probabilities(tap) for tap in taps if tap.module.startswith("outputs.")
+        }
+        self._stage_macs, self._branch_macs, self.plain_macs = survey.macs([*self.taps, self.end])
+        self.activation_bytes = 4 * max(prod(call.output.shape) for call in survey.calls if call.output) // survey.batch
 
     @property
-    def names(self) -> tuple[str, ...]:
-        return tuple(tap.name for tap in self.taps)
+    def classes(self) -> int:
+        """How many classes the model's own outputs could tell apart. One logit serves two."""
+        return 2 if self.width == 1 else self.width
 
-    def own_heads(self) -> list[nn.Module]:
-        """For a model with exits: what turns each tapped tensor into that exit's logits."""
-        return [
-            LinearHead.of(self.entry.get_submodule(tap.module)) if tap.before else nn.Identity() for tap in self.taps
-        ]
+    @property
+    def classifier(self) -> Site:
+        return Site(CLASSIFIER, self.sites[-1].tap, self.sites[-1].layout)
 
-    def costs(self, heads: Sequence[nn.Module]) -> Costs:
-        """MACs per sample, with these heads on the taps."""
-        head_macs = self.branch_macs + [getattr(head, "macs", 0) for head in heads]
-        plain = self.stage_macs.sum() + head_macs[-1] if self.reaches_end else self.plain_macs
-        return Costs(tuple(self.stage_macs.tolist()), tuple(head_macs.tolist()), max(1.0, float(plain)), "MACs")
+    def own_head(self, position: int) -> Head:
+        """What turns the features at a site into the logits that the model itself gives from there."""
+        tap = self.taps[position]
+        if tap.before:
+            return LinearHead.of(self.entry.get_submodule(tap.module))
+        return OutputHead(self._gives_probabilities[tap])
 
-
-def _enter(model: nn.Module, example: Inputs, keywords: Sequence[str] | None) -> Entry:
-    try:
-        entry = Entry(model, tuple(tensor.clone() for tensor in example), keywords)
-    except Exception as error:  # The user's forward can raise anything.
-        shapes = ", ".join(f"{str(x.dtype).removeprefix('torch.')} {tuple(x.shape)}" for x in example)
-        raise LayerlensError(f"The model failed on a batch of {shapes}. {type(error).__name__}: {error}") from error
-    if not entry.output_paths:
-        raise LayerlensError("The model returned no tensor. It must return logits, or a list with those of each exit.")
-    return entry
+    def macs(self, positions: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
+        """Per sample, for the model cut at these of its taps: each stage's, and the work that only its tap needs."""
+        return np.diff(np.cumsum(self._stage_macs)[list(positions)], prepend=0), self._branch_macs[list(positions)]
 
 
 def _check_exits(outputs: list[Tensor], samples: int, deepest: list[int]) -> None:

@@ -9,11 +9,13 @@ from layerlens.analysis.parallel import spans
 from layerlens.analysis.seeding import seeded_order
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.planning.candidates import PRICES, Family, GateFitter, confidence_family
+from layerlens.planning.chance import chance_warning
 from layerlens.planning.goals import ACCURACY, BUDGET, MAX_DROP, Goal
 from layerlens.planning.outcomes import Trial
 from layerlens.planning.policy import Gate, Policy, binding_of
 from layerlens.planning.scoring import mean_cost
 from layerlens.trace import Trace
+from layerlens.trace.full_model import full_model_words, with_classifier
 
 # With fewer samples than this, a gate costs more of them than it saves.
 GATE_SAMPLES = 1500
@@ -22,7 +24,7 @@ TESTED_TOGETHER = 1 << 17
 
 
 class NotCertified(LayerlensError):
-    """`best` is the highest accuracy, or the lowest budget, that can be certified."""
+    """`best` is the highest accuracy, or the lowest budget, that can be certified. It is NaN if none can."""
 
     def __init__(self, message: str, best: float) -> None:
         super().__init__(message)
@@ -48,7 +50,8 @@ def plan(
     accuracy : float, optional
         The cheapest policy that reaches this accuracy.
     max_drop : float, optional
-        The cheapest policy that loses at most this much accuracy against the last exit.
+        The cheapest policy that loses at most this much accuracy against the model's own classifier. Where the
+        trace has none, that is against its last layer.
     budget : float, optional
         The most accurate policy whose mean cost is within this fraction of the plain model's.
     confidence : float
@@ -61,12 +64,17 @@ def plan(
     Raises
     ------
     NotCertified
-        If the samples cannot support the goal.
+        If the samples cannot support the goal, or the model is at chance.
     """
     goal = Goal.one_of(confidence, accuracy=accuracy, max_drop=max_drop, budget=budget)
     if not isinstance(trace, Trace):
         raise NotApplicable("A policy is planned on a classifier's trace, as from layerlens.load(run).")
+    if warning := chance_warning(trace):
+        raise NotCertified(warning, np.nan)
     require_choice("cost for this trace", cost or "macs", ("time", "macs") if trace.times else ("macs",))
+    binding, full_model = binding_of(trace), full_model_words(trace)
+    if goal.kind == MAX_DROP:
+        trace = with_classifier(trace)
     costs = trace.costs_in(cost)
     fit, held, fitter = trace.cached(("plan", seed, costs), lambda: _divided(trace, costs, seed))
     count, last = len(held), len(trace.layers) - 1
@@ -76,7 +84,7 @@ def plan(
     passed = _last_to_pass(goal, sequence, held)
     gates: tuple[Gate, ...]
     if goal.kind == MAX_DROP and (passed is None or held.outcomes(passed).cost.mean() >= costs.cut_at(last)):
-        # The last exit loses nothing against itself.
+        # The full model loses nothing against itself.
         gates, spent = (Gate(last, trace.layers[last]),), costs.cut_at(last)
     elif passed is None:
         gates, spent = _refuse_or_cut(goal, sequence[0].rows(np.s_[:1]), held, trace)
@@ -84,7 +92,7 @@ def plan(
         gates = _gates(passed, trace)
         exits = np.take(passed.layers, held.outcomes(passed).taken[0])
         spent = mean_cost(costs, [gate.layer for gate in gates], exits)
-    return Policy(goal, gates, costs.unit, spent, count, binding_of(trace))
+    return Policy(goal, gates, costs.unit, spent, count, binding, full_model)
 
 
 def _divided(trace: Trace, costs: Costs, seed: int) -> tuple[Trial, Trial, GateFitter]:

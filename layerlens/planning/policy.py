@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from layerlens.analysis.gate import FEATURES, gate_features, gate_score
-from layerlens.analysis.softmax import Readings
+from layerlens.analysis.softmax import Evidence
 from layerlens.display import html_card
 from layerlens.errors import LayerlensError
 from layerlens.files.access import digest, in_the_way, read_document, reading, write_document
@@ -18,8 +18,9 @@ from layerlens.trace import Trace
 from layerlens.trace.folder.derived import POLICY, discard, locked, publish, require_discardable_reports
 from layerlens.trace.folder.latency import CERTIFIED, replace_latency
 from layerlens.trace.folder.manifest import MANIFEST, read_manifest
+from layerlens.trace.full_model import with_classifier
 
-FORMAT, VERSION = "layerlens-policy", 1
+FORMAT, VERSION = "layerlens-policy", 2
 # The tables that are about the run's policy alone.
 POLICY_TABLES = ("certified", "certified_exits", "certified_classes")
 COST_WORDS = {"seconds": "measured time", "MACs": "MACs", "layers": "layers", "imported": "the imported cost"}
@@ -62,6 +63,7 @@ class Policy:
     """`gates` are the exits that it evaluates, the last of which takes whatever is left.
 
     `expected_cost` is a fraction of the plain model's, in `cost_unit`, on the `samples` that certified it.
+    `full_model` says in words what a drop is measured against.
     """
 
     goal: Goal
@@ -70,6 +72,7 @@ class Policy:
     expected_cost: float
     samples: int
     bound_to: dict[str, Any]
+    full_model: str
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -81,7 +84,9 @@ class Policy:
         if self.goal.kind == ACCURACY:
             claim = f"accuracy is at least {value}%"
         elif self.goal.kind == MAX_DROP:
-            claim = f"accuracy is at most {value} {'point' if value == '1' else 'points'} below the last exit's"
+            claim = (
+                f"accuracy is at most {value} {'point' if value == '1' else 'points'} below that of {self.full_model}"
+            )
         else:
             claim = f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {value}% of the plain model's"
         confidence = f"{100 * self.goal.confidence:g}"
@@ -99,13 +104,15 @@ class Policy:
         title = f"{self.promise} Cost: {self.expected_cost:.1%}, in {COST_WORDS[self.cost_unit]}."
         return html_card(title, ("layer", "name", "leaves at a gate score of"), rows)
 
-    def leaves(self, seen: Readings) -> np.ndarray:
+    def leaves(self, seen: Evidence) -> np.ndarray:
         """Which samples leave now, given the readings (exits so far, samples) of the policy's own exits."""
         gate = self.gates[len(seen.confidence) - 1]
         return gate_score(np.array(gate.weights), gate_features(seen)) >= gate.threshold
 
     def exits(self, trace: Trace, split: str | None = None) -> np.ndarray:
         """The layer that each sample leaves at, in the trace's order.
+
+        One past the trace's last layer is the model's own classifier, where the trace does not end in that.
 
         Parameters
         ----------
@@ -114,17 +121,16 @@ class Policy:
         split : str, optional
             `cal` or `test`. By default, both.
         """
-        self.require_fits(trace)
+        self.require_bound_to(binding_of(trace))
         weights = np.array([gate.weights for gate in self.gates])
         thresholds = np.array([[gate.threshold for gate in self.gates]])
-        scores = gate_scores(weights, features_at(trace.readings(split), self.layers))
+        scores = gate_scores(weights, features_at(with_classifier(trace).readings(split), self.layers))
         return np.take(self.layers, gates_taken(scores, thresholds)[0])
 
-    def require_fits(self, trace: Trace) -> None:
-        theirs = binding_of(trace)
+    def require_bound_to(self, theirs: dict[str, Any]) -> None:
         for key, ours in self.bound_to.items():
             if key != "trace" and None not in (ours, theirs[key]) and ours != theirs[key]:
-                raise LayerlensError(f"The policy was planned for other {key} than this trace has. Plan it again.")
+                raise LayerlensError(f"The policy was planned for other {key} than this run has. Plan it again.")
 
     def save(self, path: str | Path) -> Path:
         """Write the policy as JSON, and return the file's path.
@@ -171,8 +177,9 @@ class Policy:
         stored = read_document(path, FORMAT, VERSION)
         try:
             gates = tuple(map(Gate.from_stored, stored["gates"]))
-            rest = (stored[key] for key in ("cost_unit", "expected_cost", "samples", "bound_to"))
-            return cls(Goal(**stored["goal"]), gates, *rest)
+            fields = {key: stored[key] for key in ("cost_unit", "expected_cost", "samples", "bound_to")}
+            # Version 1 measured a drop against the last layer of the trace, whatever that was.
+            return cls(Goal(**stored["goal"]), gates, **fields, full_model=stored.get("full_model", "the last exit"))
         except (KeyError, TypeError) as error:
             raise LayerlensError(f"{path} is damaged, at {error}. Run `layerlens plan` again.") from error
 

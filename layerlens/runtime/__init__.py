@@ -1,8 +1,9 @@
 """Running a model with an exit policy, so that samples that leave skip the remaining layers."""
 
 from layerlens.runtime.benchmark import bench
+from layerlens.runtime.cascade import Finished
 from layerlens.runtime.loading import load
 from layerlens.runtime.model import EarlyExitModel, Prediction
 from layerlens.runtime.prediction import predict
 
-__all__ = ["EarlyExitModel", "Prediction", "bench", "load", "predict"]
+__all__ = ["EarlyExitModel", "Finished", "Prediction", "bench", "load", "predict"]

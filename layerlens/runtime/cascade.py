@@ -1,106 +1,118 @@
 """Passes batches from stage to stage. A stage runs when a full batch waits for it, or when the input ends."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from layerlens.analysis.inputs import UNLABELLED, BrokenLogits
-from layerlens.analysis.softmax import Readings, read_softmax
-from layerlens.data.loaders import TokenMask, real_tokens
-from layerlens.models.backbone import Backbone
-from layerlens.models.entry import Inputs
+from layerlens.analysis.softmax import read_softmax
+from layerlens.models.cutting import Stage
 from layerlens.models.exits import Exit
-from layerlens.runtime.cohorts import Cohort, Queue, Role, find_roles
+from layerlens.models.signature import Inputs
+from layerlens.models.staged import CannotCut, StagedModel
+from layerlens.runtime.cohorts import Cohort, Queue
 from layerlens.runtime.deciders import Decider
 
-# The readings that do not need a label.
-UNLABELLED_READINGS = 4
+
+class Finished(NamedTuple):
+    """Samples that have left together, on the CPU. `position` counts them from the start of the stream."""
+
+    position: Tensor
+    prediction: Tensor
+    confidence: Tensor
+    layer: Tensor
 
 
+class _Seen(NamedTuple):
+    prediction: np.ndarray
+    confidence: np.ndarray
+    entropy: np.ndarray
+    margin: np.ndarray
+
+
+@dataclass(frozen=True)
 class Cascade:
-    """`whiteners` are the exits' Laplace factors, for the policy that needs them."""
+    """`whiteners` are the exits' Laplace factors, for the policy that needs them. It keeps no state between runs."""
 
-    def __init__(
-        self,
-        backbone: Backbone,
-        exits: Sequence[Exit],
-        decider: Decider,
-        token_mask: TokenMask | None,
-        whiteners: Sequence[Tensor] | None,
-        example: Inputs,
-    ) -> None:
-        self.backbone, self.exits, self.decider = backbone, exits, decider
-        self.token_mask, self.whiteners = token_mask, whiteners
-        with backbone.running():
-            two, three = (self._start(tuple(tensor[:count].clone() for tensor in example)) for count in (2, 3))
-            self.roles: list[list[Role]] = [find_roles(two, three, "its input")]
-            for stage, tap in zip(backbone.stages[:-1], backbone.taps, strict=False):
-                two, three = ([*stage.body(*live[:-1]), live[-1]] for live in (two, three))
-                self.roles.append(find_roles(two, three, tap.name))
+    model: StagedModel
+    exits: Sequence[Exit]
+    decider: Decider
+    whiteners: Sequence[Tensor] | None
 
-    def _start(self, inputs: Inputs) -> list[Tensor | None]:
-        """The padding mask travels as the last live value."""
-        return [*self.backbone.start(inputs), real_tokens(self.token_mask, inputs)]
+    def divisible_stages(self, inputs: Inputs) -> list[Stage]:
+        stages = self.model.stages(inputs)
+        for stage, tap in zip(stages[:-1], self.model.taps, strict=False):
+            if None in stage.roles:
+                raise CannotCut(
+                    f"something that the layers after {tap.name} need does not have one row per sample. "
+                    "Extract again with --taps that lie between whole blocks."
+                )
+        return stages
 
-    def run(self, batches: Iterable[Inputs], batch_size: int) -> np.ndarray:
-        """Each sample's prediction, confidence and layer, in input order, of shape (3, samples)."""
-        queues, finished = [Queue(roles) for roles in self.roles], [np.empty((4, 0))]
+    def run(self, batches: Iterable[Inputs], batch_size: int) -> Iterator[Finished]:
+        stages: list[Stage] = []
+        queues: list[Queue] = []
 
-        def advance(least: int) -> None:
+        def advance(least: int) -> Iterator[Finished]:
             """Full batches run deepest first, so that few wait in memory; the rest earliest first, to gather more."""
             while ready := [at for at, queue in enumerate(queues) if queue.waiting >= least]:
                 full = [at for at in ready if queues[at].waiting >= batch_size]
-                position = full[-1] if full else ready[0]
-                finished.append(self._step(position, queues[position].take(batch_size), queues))
+                at = full[-1] if full else ready[0]
+                finished = self._step(at, stages[at], queues[at].take(batch_size), queues)
+                if len(finished.position):
+                    yield finished
 
-        count, shapes = 0, None
-        with self.backbone.running():
-            for inputs in batches:
-                if shapes != (shapes := [tensor.shape[1:] for tensor in inputs]):
-                    advance(1)  # Sequences of another length cannot share a batch.
-                rows = count + np.arange(len(inputs[0]))
-                queues[0].add(Cohort(self._start(inputs), {"row": rows}), np.ones(len(rows), bool))
-                count += len(rows)
-                advance(batch_size)
-            advance(1)
-        results = np.concatenate(finished, axis=1)
-        return results[1:, results[0].argsort()]
+        count, last_sizes = 0, None
+        for inputs in batches:
+            sizes = [tensor.shape[1:] for tensor in inputs]
+            if sizes != last_sizes:
+                # Sequences of another length cannot share a batch.
+                yield from advance(1)
+                last_sizes, stages = sizes, self.divisible_stages(inputs)
+                queues = [Queue([0] * len(inputs)), *(Queue(stage.roles) for stage in stages[:-1])]
+            rows = count + np.arange(len(inputs[0]))
+            arrivals = Cohort(rows, self.model.start(inputs), self.model.signature.real_tokens(inputs), {})
+            queues[0].add(arrivals, np.ones(len(rows), bool))
+            count += len(rows)
+            yield from advance(batch_size)
+        yield from advance(1)
 
-    def _step(self, position: int, cohort: Cohort, queues: Sequence[Queue]) -> np.ndarray:
-        """Run one stage and its exit. Returns the row, prediction, confidence and layer of those that leave."""
-        stage, keep = self.backbone.stages[position], cohort.live[-1]
-        live = stage.body(*cohort.live[:-1])
-        notes = self._read(position, stage.branch(*live), keep, dict(cohort.notes))
-        seen = notes["readings"].transpose(2, 1, 0)
+    def _step(self, at: int, stage: Stage, cohort: Cohort, queues: Sequence[Queue]) -> Finished:
+        """Run one stage and its exit, and queue the samples that stay."""
+        with self.model.running():
+            live = stage.body(*cohort.live)
+            history = self._read(at, stage.branch(*live), cohort)
+        seen = _Seen(*(history[name].T for name in _Seen._fields))
         leaving = np.ones(len(cohort), bool)
-        if position + 1 < len(queues):
-            # A deployable rule never reads the columns that need a label.
-            leaving = self.decider.leaves(Readings(*seen, *[seen[0]] * (len(Readings._fields) - len(seen))))
-            queues[position + 1].add(Cohort([*live, keep], notes), ~leaving)
-        layer = np.full(len(cohort), self.decider.layers[position])
-        return np.array([notes["row"], seen[0, -1], seen[1, -1], layer])[:, leaving]
+        if at + 1 < len(queues):
+            leaving = self.decider.leaves(seen)
+            queues[at + 1].add(Cohort(cohort.rows, live, cohort.keep, history), ~leaving)
+        layer = np.full(len(cohort), self.decider.layers[at])
+        columns = (cohort.rows, seen.prediction[-1].astype(np.int64), seen.confidence[-1], layer)
+        return Finished(*(torch.from_numpy(column[leaving]) for column in columns))
 
-    def _read(
-        self, position: int, tapped: Tensor, keep: Tensor | None, notes: dict[str, np.ndarray]
-    ) -> dict[str, np.ndarray]:
+    def _read(self, at: int, tapped: Tensor, cohort: Cohort) -> dict[str, np.ndarray]:
+        """The cohort's history, with this exit added."""
+        history = dict(cohort.history)
+
         def remember(name: str, values: np.ndarray) -> np.ndarray:
-            notes[name] = np.concatenate([notes[name], values[:, None]], axis=1) if position else values[:, None]
-            return notes[name].swapaxes(0, 1)
+            history[name] = np.concatenate([history[name], values[:, None]], axis=1) if at else values[:, None]
+            return history[name].swapaxes(0, 1)
 
-        exit_ = self.exits[position]
-        logits = exit_(tapped, keep).cpu().numpy()
+        logits = self.exits[at](tapped, cohort.keep).cpu().numpy()
         try:
             if transform := self.decider.transform:
-                variance = (
-                    exit_.variance(tapped, keep, self.whiteners[position])
-                    if self.whiteners
-                    else torch.zeros(len(logits))
-                )
-                logits = transform(remember("logits", logits), remember("variance", variance.cpu().numpy()))[-1]
-            readings = read_softmax(logits, np.full(len(logits), UNLABELLED))
+                variance = torch.zeros(len(cohort))
+                if self.whiteners:
+                    variance = self.exits[at].variance(tapped, cohort.keep, self.whiteners[at]).cpu()
+                logits = transform(remember("logits", logits), remember("variance", variance.numpy()))[-1]
+            readings = read_softmax(logits, np.full(len(cohort), UNLABELLED))
         except BrokenLogits as error:
-            raise BrokenLogits(error.row, f"input {notes['row'][error.row % len(logits)]}") from None
-        remember("readings", np.array(readings[:UNLABELLED_READINGS]).T)
-        return notes
+            raise BrokenLogits(error.row, f"input {cohort.rows[error.row % len(cohort)]}") from None
+        for name in _Seen._fields:
+            remember(name, getattr(readings, name))
+        return history

@@ -1,23 +1,29 @@
-"""From a run folder to its early-exit model, with every part checked against what the trace was made from."""
+"""From a run folder to its early-exit model."""
 
-import copy
 from pathlib import Path
 
+import torch
 from torch import nn
 
-from layerlens.data.loaders import TokenMask
 from layerlens.devices import choose_device
 from layerlens.errors import LayerlensError
-from layerlens.files.weights import weights_hash
-from layerlens.heads.files import heads_file, load_heads, load_whiteners
-from layerlens.models.loading import load_model
+from layerlens.files.access import digest
+from layerlens.heads.files import heads_file, load_heads
+from layerlens.models.description import Description, description_file
+from layerlens.models.entry import Entry
+from layerlens.models.reference import Reference
+from layerlens.models.signature import TokenMask
+from layerlens.models.staged import CannotCut
 from layerlens.planning.policy import Policy
-from layerlens.runtime.deciders import decider_for
-from layerlens.runtime.model import EarlyExitModel, refuse_uncut
-from layerlens.trace import Trace
-from layerlens.trace import load as load_trace
+from layerlens.runtime.deciders import Certified, Decider, Published
+from layerlens.runtime.model import EarlyExitModel
+from layerlens.runtime.parts import Parts, changed_code, code_of, recorded_model, require_same
+from layerlens.runtime.version1 import migrated
+from layerlens.trace.folder.manifest import MANIFEST, UNFINISHED, read_manifest
 
 
+@torch.inference_mode(False)
+@torch.autocast("cpu", enabled=False)
 def load(
     run: str | Path,
     policy: Policy | str | Path | None = None,
@@ -30,26 +36,82 @@ def load(
     device: str | None = None,
     batch_size: int | None = None,
 ) -> EarlyExitModel:
-    """The run's model with its certified policy, or with a named one such as `pcee` at `threshold`.
+    """A run's model with an exit policy, checked against what was certified, and ready to be called from any thread.
 
-    `model` and `weights` stand in for those that the run records: pass your own module, or a file that has moved.
+    Parameters
+    ----------
+    run : a run folder. For its certified policy, `policy.json` and `heads/` are all that it must hold.
+    policy : by default the run's own. Or a Policy, its file, or a name such as "pcee", which needs the whole run.
+    threshold : for a named policy.
+    setting : the layer of "static", or the q of "budgeted".
+    model : the model, in any form that `extract` takes. It is needed if that was Python code, or a file that has moved.
+    weights : the file of weights, if it has moved.
+    token_mask : the function that `extract` was given, if any.
+    device : "cuda", "cuda:N", "mps" or "cpu". By default the first that works.
+    batch_size : how many samples a stage runs at once. By default one that suits the model and the device.
     """
-    trace = load_trace(run)
-    recorded = trace.provenance
-    if not isinstance(trace, Trace) or trace.path is None or "heads" not in recorded or "transforms" in recorded:
-        raise LayerlensError(f"{run} holds no classifier's heads to run. Only a run from `layerlens extract` does.")
-    refuse_uncut(recorded["why_uncut"])
-    decider, chosen_device = decider_for(trace, policy, threshold, setting), choose_device(device)
-    source = recorded["source"] or {}
-    if (model := source.get("model") if model is None else model) is None:
-        raise LayerlensError(
-            f"{run} was made from a module in Python. Give it as model=, or as --model file.py:function."
-        )
-    weights = weights or (None if isinstance(model, nn.Module) else source.get("weights"))
-    network = copy.deepcopy(load_model(model, weights).module).float().eval()
-    heads, _ = load_heads(heads_file(trace.path, recorded["probe"]))
-    for part, module in (("weights", network), ("heads", nn.ModuleList(heads))):
-        if weights_hash(module) != recorded[part]:
-            raise LayerlensError(f"These are not the {part} that {run} was made with. Restore them, or extract again.")
-    whiteners = load_whiteners(trace.path, recorded["probe"]) if decider.name == "laplace" else None
-    return EarlyExitModel(network, heads, trace, decider, whiteners, token_mask, batch_size).to(chosen_device)
+    run = Path(run).expanduser()
+    description = _description(run, token_mask)
+    decider = _decider(run, policy, threshold, setting)
+    parts = _checked(run, description, model, weights) if description else migrated(run, model, weights, token_mask)
+    if isinstance(decider, Certified):
+        _require_fits(decider.policy, parts, is_the_runs=policy is None)
+    return EarlyExitModel(parts, decider, choose_device(device), batch_size)
+
+
+def _description(run: Path, token_mask: TokenMask | None) -> Description | None:
+    """None if the run has none, or only that of a trace which has been replaced."""
+    description = Description.read(run, token_mask) if description_file(run).exists() else None
+    if description is None or (run / MANIFEST).exists() or (run / UNFINISHED).exists():
+        manifest = read_manifest(run)
+        if description is None or description.trace != manifest["id"]:
+            if (
+                manifest["task"] != "classification"
+                or "why_uncut" not in manifest["provenance"]
+                or "transforms" in manifest["provenance"]
+            ):
+                raise LayerlensError(
+                    f"{run} holds no classifier's heads to run. Only a run from `layerlens extract` does."
+                )
+            return None
+    if description.why_whole:
+        raise CannotCut(description.why_whole)
+    return description
+
+
+def _decider(run: Path, policy: Policy | str | Path | None, threshold: float | None, setting: float | None) -> Decider:
+    if isinstance(policy, str) and not Path(policy).is_file():
+        return Published(run, policy, threshold, setting)
+    if (threshold, setting) != (None, None):
+        raise LayerlensError("A certified policy has its own thresholds. Name a policy with --policy to set one.")
+    return Certified(policy if isinstance(policy, Policy) else Policy.load(policy or run))
+
+
+def _checked(
+    run: Path, description: Description, model: str | Path | nn.Module | None, weights: str | Path | None
+) -> Parts:
+    heads, _ = load_heads(heads_file(run, description.probe))
+    require_same(run, "heads", nn.ModuleList(heads), description.heads)
+    adapter = recorded_model(run, description.origin, model, weights)
+    reference = Reference.read(run / "heads" / description.reference)
+    entry = Entry(adapter.module, description.signature, reference.inputs)
+    require_same(run, "weights", entry.model, description.weights)
+    if not reference.is_reproduced_by(entry, description.sites):
+        raise changed_code(run)
+    return Parts(run, description, entry, reference.inputs, heads, adapter.namings, code_of(adapter))
+
+
+def _require_fits(policy: Policy, parts: Parts, is_the_runs: bool) -> None:
+    description = parts.description
+    layers = [site.name for site in description.sites[: description.layers]]
+    policy.require_bound_to(
+        {
+            "layers": layers,
+            "classes": digest(description.classes),
+            "transforms": [],
+            "weights": description.weights,
+            "heads": description.heads,
+        }
+    )
+    if is_the_runs and policy.bound_to["trace"] != description.trace:
+        raise LayerlensError(f"{parts.run} has changed since its policy was planned. Run `layerlens plan` again.")

@@ -1,7 +1,7 @@
 """The torch module that users call."""
 
-from collections.abc import Iterable, Sequence
-from itertools import chain
+import threading
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,17 +9,19 @@ import torch
 from PIL import Image
 from torch import Tensor, nn
 
-from layerlens.data.images import Preprocessing, upright_rgb
-from layerlens.data.loaders import Batch, TokenMask, find_token_mask
+from layerlens.data.images import upright_rgb
 from layerlens.devices import choose_batch_size, choose_dtype, to_device
 from layerlens.errors import LayerlensError
-from layerlens.models.backbone import Backbone
-from layerlens.models.entry import Inputs
+from layerlens.heads.files import load_whiteners
 from layerlens.models.exits import Exit
-from layerlens.models.tapped import TappedModel
-from layerlens.runtime.cascade import Cascade
+from layerlens.models.signature import Inputs, positional_names
+from layerlens.models.staged import StagedModel
+from layerlens.runtime.cascade import Cascade, Finished
 from layerlens.runtime.deciders import Decider
-from layerlens.trace import Trace
+from layerlens.runtime.parts import Parts
+from layerlens.tabular.names import columns_for
+
+Batch = Tensor | Sequence[Tensor] | Mapping[str, Tensor]
 
 
 class Prediction(NamedTuple):
@@ -30,72 +32,91 @@ class Prediction(NamedTuple):
     layer: Tensor
 
 
-def refuse_uncut(reason: str | None) -> None:
-    if reason:
-        raise LayerlensError(f"The model cannot be cut at its taps, so it cannot exit early. Tracing it gave: {reason}")
-
-
 class EarlyExitModel(nn.Module):
-    """Takes what the plain model takes, and returns a `Prediction`. It is prepared at its first call."""
+    """Takes what the plain model takes, and returns a `Prediction`. `layers` has the name of each layer."""
 
-    def __init__(
-        self,
-        network: nn.Module,
-        heads: Sequence[nn.Module],
-        trace: Trace,
-        decider: Decider,
-        whiteners: Sequence[Tensor] | None = None,
-        token_mask: TokenMask | None = None,
-        batch_size: int | None = None,
-    ) -> None:
+    place: Tensor
+
+    def __init__(self, parts: Parts, decider: Decider, device: torch.device, batch_size: int | None = None) -> None:
         super().__init__()
-        self.network, self.heads = network, nn.ModuleList(heads)
-        self.trace, self.decider, self.classes = trace, decider, trace.classes
-        self.whiteners, self.token_mask, self.batch_size = whiteners, token_mask, batch_size
-        self.preprocessing = Preprocessing.from_config(trace.provenance["preprocessing"] or {})
-        self._cascades: dict[Any, Cascade] = {}
+        self.parts, self.decider, self.description = parts, decider, parts.description
+        self.classes, self.layers = self.description.classes, tuple(site.name for site in self.description.sites)
+        self.batch_size = choose_batch_size(batch_size, device, self.description.activation_bytes)
+        # `to` moves this, and the stages follow at the next call.
+        self.place = nn.Parameter(torch.zeros(1, device=device), requires_grad=False)
+        self._moving = threading.Lock()
+        self._cascade = self._prepared()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return EarlyExitModel, (self.parts, self.decider, self.device, self.batch_size)
 
     @property
     def device(self) -> torch.device:
-        return next(self.parameters()).device
+        return self.place.device
 
-    def preprocess(self, images: Iterable[Image.Image]) -> Tensor:
-        """A batch, resized and normalised as it was for the trace."""
-        pixels = np.stack([self.preprocessing.pixels(upright_rgb(image)) for image in images])
-        return self.preprocessing.normalise(torch.from_numpy(pixels))
+    def preprocess(self, images: Image.Image | Iterable[Image.Image]) -> Tensor:
+        """A batch of one PIL image or several, resized and normalised as they were for the trace."""
+        preprocessing = self.description.preprocessing
+        if preprocessing is None:
+            raise LayerlensError("This run was not made from image files, so preprocess the inputs as you did for it.")
+        images = [images] if isinstance(images, Image.Image) else images
+        pixels = np.stack([preprocessing.pixels(upright_rgb(image)) for image in images])
+        return preprocessing.normalise(torch.from_numpy(pixels))
 
-    def forward(self, *inputs: Tensor, **named: Tensor) -> Prediction:
-        if inputs and named:
-            raise LayerlensError("Pass the inputs all by position or all by name.")
-        return self.stream([named or inputs])
+    def forward(self, *inputs: Any, **named: Tensor) -> Prediction:
+        """One batch: by position, by name, or as one mapping such as a tokenizer returns."""
+        if len(inputs) == 1 and isinstance(inputs[0], Mapping):
+            return self.stream([{**inputs[0], **named}])
+        return self.stream([self._by_name(inputs) | named])
 
-    def stream(self, batches: Iterable[Tensor | Sequence[Tensor] | dict[str, Tensor]]) -> Prediction:
-        """Run many batches of inputs. Survivors of different batches share the later stages."""
-        results, remaining = np.empty((3, 0)), (batch for batch in map(self._as_batch, batches) if len(batch.inputs[0]))
-        if (first := next(remaining, None)) is not None:
-            if (key := (self.device, first.keywords)) not in self._cascades:
-                self._cascades = {key: self._prepare(first)}
-            results = self._cascades[key].run(
-                (batch.inputs for batch in chain([first], remaining)), self.batch_size or 1
+    def stream(self, batches: Iterable[Batch]) -> Prediction:
+        """Run many batches, whose survivors share the later stages.
+
+        Parameters
+        ----------
+        batches : each a tensor, a sequence of the model's inputs, or a mapping from their names.
+        """
+        nothing = torch.empty(0, dtype=torch.int64)
+        parts = [Finished(nothing, nothing, nothing.double(), nothing), *self.as_finished(batches)]
+        position, *columns = map(torch.cat, zip(*parts, strict=True))
+        return Prediction(*(column[position.argsort()] for column in columns))
+
+    def as_finished(self, batches: Iterable[Batch]) -> Iterator[Finished]:
+        """As `stream`, but it hands out samples as they leave, so that a stream may be endless."""
+        with self._moving:
+            if self._cascade.model.device != self.device:
+                self._cascade = self._prepared()
+        return self._cascade.run(self._checked(batches), self.batch_size)
+
+    def _by_name(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        return dict(zip(positional_names(self.parts.entry.model, len(inputs)), inputs, strict=True))
+
+    def _checked(self, batches: Iterable[Batch]) -> Iterator[Inputs]:
+        """Copies, since samples can wait for a stage while their owner fills the same buffer again."""
+        signature, seen = self.description.signature, 0
+        for batch in batches:
+            named = (
+                batch
+                if isinstance(batch, Mapping)
+                else self._by_name(batch if isinstance(batch, list | tuple) else [batch])
             )
-        prediction, confidence, layer = torch.from_numpy(results)
-        return Prediction(prediction.long(), confidence, layer.long())
+            unused = set(columns_for(named, "labels")) | {name for name in named if not isinstance(named[name], Tensor)}
+            named = {name: value for name, value in named.items() if name in signature.names or name not in unused}
+            count = len(named.get(signature.names[0], ()))
+            inputs = signature.arrange(named, range(seen, seen + count))
+            seen += count
+            if count:
+                yield tuple(to_device(tensor, self.device) for tensor in inputs)
 
-    def _as_batch(self, batch: Any) -> Batch:
-        keywords = tuple(sorted(batch)) if isinstance(batch, dict) else None
-        tensors = [batch[name] for name in keywords] if keywords else [batch] if isinstance(batch, Tensor) else batch
-        inputs: Inputs = tuple(to_device(x.float() if x.is_floating_point() else x, self.device) for x in tensors)
-        return Batch(inputs, keywords, np.empty(0))
-
-    def _prepare(self, first: Batch) -> Cascade:
-        recorded, layers = self.trace.provenance, self.decider.layers
-        tapped = TappedModel(self.network, first.inputs, recorded["taps"], first.keywords)
-        places = [layer if tapped.has_exits else tapped.names.index(self.trace.layers[layer]) for layer in layers]
-        taps = [tapped.taps[place] for place in places]
-        backbone = Backbone(tapped.entry, taps, tapped.example, choose_dtype(recorded["precision"]))
-        refuse_uncut(backbone.why_whole)
-        self.batch_size = choose_batch_size(self.batch_size, self.device, tapped.activation_bytes)
-        exits = [Exit(tapped.layouts[place], self.heads[layer]) for place, layer in zip(places, layers, strict=True)]
-        whiteners = self.whiteners and [self.whiteners[layer].to(self.device) for layer in layers]
-        token_mask = self.token_mask or find_token_mask(self.network, first)
-        return Cascade(backbone, exits, self.decider, token_mask, whiteners, tapped.example)
+    @torch.inference_mode(False)
+    def _prepared(self) -> Cascade:
+        parts, description, layers = self.parts, self.description, self.decider.layers
+        taps = [description.sites[layer].tap for layer in layers]
+        staged = StagedModel(parts.entry, taps, parts.example, choose_dtype(description.precision), self.device)
+        exits = [Exit(description.sites[layer], parts.heads[layer], self.device) for layer in layers]
+        whiteners = None
+        if self.decider.name == "laplace":
+            whiteners = [whitener.to(self.device) for whitener in load_whiteners(parts.run, description.probe)]
+        cascade = Cascade(staged, exits, self.decider, whiteners)
+        cascade.divisible_stages(parts.example)
+        return cascade

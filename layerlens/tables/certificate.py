@@ -14,17 +14,24 @@ from layerlens.planning.policy import Policy, planned_for
 from layerlens.planning.scoring import mean_cost
 from layerlens.tables.registry import by_layer, table
 from layerlens.trace import Trace
+from layerlens.trace.full_model import full_model_words, with_classifier
 
 
-def _outcome(trace: Trace, policy: Policy | None) -> tuple[Policy, pd.DataFrame]:
+def _outcome(trace: Trace, policy: Policy | None) -> tuple[Trace, Policy, pd.DataFrame]:
+    """The trace up to the full model, the policy, and a row for each `test` sample."""
     if (policy := policy or planned_for(trace)) is None:
         raise NotApplicable("the run has no policy. Make one with `layerlens plan`")
     if chance_warning(trace):
         raise NotApplicable("the model is at chance")
     exits, labels = policy.exits(trace, "test"), trace.labels[trace.rows("test")]
+    trace = with_classifier(trace)
     correct = np.where(labels >= 0, trace.readings("test").label_rank == 0, np.nan)
     right = correct[exits, np.arange(len(exits))]
-    return policy, pd.DataFrame({"label": labels, "layer": exits, "accuracy": right, "full_accuracy": correct[-1]})
+    return (
+        trace,
+        policy,
+        pd.DataFrame({"label": labels, "layer": exits, "accuracy": right, "full_accuracy": correct[-1]}),
+    )
 
 
 def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
@@ -48,13 +55,14 @@ def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
 @table("policies", when=planned_for)
 def certified(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
     """One row. `planned_cost` is in the policy's own unit, and `cut_` columns are the best plain cut's."""
-    policy, samples = _outcome(trace, policy)
+    trace, policy, samples = _outcome(trace, policy)
     planned = trace.costs_in(policy.cost_unit)
     accuracy, cut = samples["accuracy"].mean(), best_plain_cut(trace, policy)
     low, high = wilson_interval(accuracy, max(1, samples["accuracy"].count()))
     readings = trace.readings("test", labelled=True)
     row: dict[str, Any] = {"goal": policy.goal.kind, "target": policy.goal.value, "confidence": policy.goal.confidence}
     row |= {"promise": policy.promise, "accuracy": accuracy, "accuracy_low": low, "accuracy_high": high}
+    row |= {"full_model": full_model_words(trace)}
     row |= {"full_accuracy": samples["full_accuracy"].mean(), "mean_layers": samples["layer"].mean() + 1}
     row |= {"cost": mean_cost(trace.costs, policy.layers, samples["layer"]), "cost_unit": policy.cost_unit}
     row |= {"planned_cost": mean_cost(planned, policy.layers, samples["layer"])}
@@ -71,7 +79,7 @@ def certified(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
 @table("policies", when=planned_for)
 def certified_exits(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
     """One row per exit that the policy keeps: the share that leaves there, and its accuracy."""
-    policy, samples = _outcome(trace, policy)
+    trace, policy, samples = _outcome(trace, policy)
     depth, known = len(trace.layers), samples.dropna()
     share = np.bincount(samples["layer"], minlength=depth) / len(samples)
     accuracy = group_mean(known["layer"].to_numpy(), known["accuracy"].to_numpy(), depth)
@@ -81,7 +89,7 @@ def certified_exits(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
 @table("policies", when=planned_for)
 def certified_classes(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
     """One row per class and kept exit: the share of the class that leaves there. The accuracies are the class's."""
-    policy, samples = _outcome(trace, policy)
+    trace, policy, samples = _outcome(trace, policy)
     trace.required_rows("test", labelled=True)
     known = samples.dropna()
     classes = known.groupby("label")[["accuracy", "full_accuracy"]].mean()

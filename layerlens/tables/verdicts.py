@@ -8,6 +8,7 @@ import pandas as pd
 from layerlens.planning.goals import ACCURACY, MAX_DROP
 from layerlens.planning.policy import COST_WORDS
 from layerlens.tables.text import grid
+from layerlens.trace.full_model import LAST_PROBE
 
 # A saving smaller than this is not worth the trouble of exits.
 WORTHWHILE = 0.05
@@ -24,7 +25,8 @@ def certificate(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     unit, cost = COST_WORDS[row["cost_unit"]], row["planned_cost"]
     yield row["promise"]
     if pd.notna(row["accuracy"]):
-        yield f"On `test`, accuracy is {row['accuracy']:.1%}, against {row['full_accuracy']:.1%} at the last exit."
+        full = f"{row['full_accuracy']:.1%} for {row.get('full_model', 'the last exit')}"
+        yield f"On `test`, accuracy is {row['accuracy']:.1%}, against {full}."
     in_macs = f" and {row['cost']:.1%} of its MACs" if row["cost_unit"] == "seconds" else ""
     yield f"Planned on {unit}, it takes {cost:.1%} of the plain model's{in_macs}."
     if cost > 1 - WORTHWHILE:
@@ -53,7 +55,8 @@ def describe_plan(tables: Mapping[str, pd.DataFrame]) -> str:
 
 
 def describe_bench(result: Mapping[str, Any]) -> str:
-    names = {"": result["policy"], "full_": "full model", "cut_": f"plain cut at layer {result['cut_layer']}"}
+    full = "full model, to the last probe" if result["full_model"] == LAST_PROBE else "full model"
+    names = {"": result["policy"], "full_": full, "cut_": f"plain cut at layer {result['cut_layer']}"}
     formats = {"accuracy": ("accuracy", ".1%"), "throughput": ("samples/s", ",.1f")}
     formats |= {f"latency_{name}_ms": (f"{name} ms", ".2f") for name in ("mean", "median", "p95")}
     rows = [

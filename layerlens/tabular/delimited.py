@@ -35,6 +35,7 @@ class _Block(NamedTuple):
     """Whole rows."""
 
     text: str
+    encoded: bytes
     first_line: int
     line_count: int
 
@@ -105,7 +106,9 @@ def _blocks(path: Path, skipped: int, size: int) -> Iterator[_Block]:
                 quotes += more.count('"')
             rows = "".join(parts)
             rows = rows if rows.endswith("\n") else rows + "\n"
-            block = _Block(rows, line, rows.count("\n"))
+            encoded = rows.encode()
+            # NumPy counts several times faster than str does, and lets the parsing threads run meanwhile.
+            block = _Block(rows, encoded, line, int(np.count_nonzero(np.frombuffer(encoded, np.uint8) == ord("\n"))))
             yield block
             line += block.line_count
 
@@ -118,7 +121,7 @@ def _parse(block: _Block, layout: Layout, types: dict[str, pa.DataType], path: P
         uneven.append(row)
         return "skip"
 
-    content = block.text.encode()
+    content = block.encoded
     cells = csv.read_csv(
         pa.BufferReader(content),
         csv.ReadOptions(use_threads=False, block_size=len(content) + 1, column_names=list(types)),

@@ -1,5 +1,5 @@
-"""Fitting probes, heads and early-exit networks."""
+"""MSDNet, the early-exit ViT, and their training."""
 
-from layerlens.training.joint import train
+from layerlens.training.command import train
 
 __all__ = ["train"]

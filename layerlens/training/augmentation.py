@@ -3,8 +3,8 @@
 The first `skip` of them only take their draws, as a resumed epoch needs.
 """
 
-import os
 import tempfile
+import threading
 from collections.abc import Iterator, Sequence
 from itertools import islice
 from pathlib import Path
@@ -46,6 +46,7 @@ class LargeImages:
         self.ids, self.size = source.ids, size
         # Parquet cannot be read in random order, so its images are copied to a temporary file.
         self.spill = tempfile.TemporaryFile()  # noqa: SIM115
+        self.reading = threading.Lock()
         self.places = [self._place(record) for record in source.records()]
 
     def _place(self, record: Record) -> Path | tuple[int, int]:
@@ -60,9 +61,16 @@ class LargeImages:
 
         return thread_map(stack, islice(((batch, random.random((len(batch), 5))) for batch in rows), skip, None))
 
+    def _record(self, place: Path | tuple[int, int]) -> Record:
+        if isinstance(place, Path):
+            return place
+        size, offset = place
+        with self.reading:
+            self.spill.seek(offset)
+            return self.spill.read(size)
+
     def _crop(self, row: int, draw: np.ndarray) -> np.ndarray:
-        place = self.places[row]
-        image = decode(place if isinstance(place, Path) else os.pread(self.spill.fileno(), *place), self.ids[row])
+        image = decode(self._record(self.places[row]), self.ids[row])
         area, aspect = (0.08 + 0.92 * draw[0]) * image.width * image.height, (4 / 3) ** (2 * draw[1] - 1)
         width, height = min((area * aspect) ** 0.5, image.width), min((area / aspect) ** 0.5, image.height)
         left, top = draw[2] * (image.width - width), draw[3] * (image.height - height)

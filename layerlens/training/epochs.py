@@ -17,9 +17,9 @@ from layerlens.progress import note, progress
 from layerlens.training.architectures import CIFAR_SIZE, IMAGENET_SIZE
 from layerlens.training.augmentation import LargeImages, SmallImages
 from layerlens.training.checkpoints import Checkpoint
-from layerlens.training.resuming import SaveClock
 from layerlens.training.stepper import Stepper
 
+# Saves lie at least this far apart, and take at most this share of the time.
 SAVE_SECONDS, SAVE_SHARE = 5.0, 0.02
 
 
@@ -30,7 +30,7 @@ class Training:
         self, checkpoint: Checkpoint, stepper: Stepper, learns: Source, held_out: Source, save: Callable[[], None]
     ) -> None:
         self.checkpoint, self.stepper, self.learns, self.held_out = checkpoint, stepper, learns, held_out
-        self.save, self.clock = save, SaveClock(SAVE_SECONDS, SAVE_SHARE)
+        self.save = save
         self.recipe, self.device, self.ranks = stepper.recipe, stepper.device, stepper.ranks
         self.preprocessing = Preprocessing.from_config(checkpoint.preprocessing)
         stepper.restore_optimizer(checkpoint.optimizer)
@@ -73,7 +73,7 @@ class Training:
                 share = (epoch + (step + 0.5) / steps) / self.recipe.epochs
                 totals = totals + torch.stack(self.stepper.step(inputs, labels[rows[step]], share))
                 advance(len(pixels))
-                if step + 1 < steps and ranks.agree(self.clock.is_due):
+                if step + 1 < steps and ranks.agree(perf_counter() > self.next_save):
                     so_far = self._finite(totals, epoch).tolist()
                     self._save({"steps": step + 1, "seconds": perf_counter() - started, "totals": so_far})
         return self._finite(totals, epoch), perf_counter() - started
@@ -88,8 +88,9 @@ class Training:
         checkpoint = self.checkpoint
         checkpoint.begun, checkpoint.weights = begun, self.stepper.network.state_dict()
         checkpoint.optimizer = self.stepper.optimizer_tensors() if checkpoint.epochs_done < self.recipe.epochs else {}
-        with self.clock.saving():
-            self.save()
+        started = perf_counter()
+        self.save()
+        self.next_save = started + max(SAVE_SECONDS, (perf_counter() - started) / SAVE_SHARE)
 
     def _test_batches(self) -> Iterable[Tensor]:
         return self.test_pixels or read_batches(self.tests, self.preprocessing, self.recipe.batch_size)

@@ -3,6 +3,7 @@
 from collections import defaultdict
 
 import torch
+from timm.layers import Attention
 from torch import Tensor, nn
 from torch.nn.functional import cross_entropy
 from torch.nn.parallel import DistributedDataParallel
@@ -10,7 +11,6 @@ from torch.nn.parallel import DistributedDataParallel
 from layerlens.devices import has_fast_bfloat16
 from layerlens.errors import require_choice
 from layerlens.ranks import Ranks
-from layerlens.training.cpu_kernels import use_fast_kernels
 from layerlens.training.recipes import Recipe
 
 
@@ -19,8 +19,10 @@ class Stepper:
 
     def __init__(self, network: nn.Module, recipe: Recipe, device: torch.device, precision: str, ranks: Ranks) -> None:
         require_choice("training precision", precision, ("auto", "float32", "bfloat16"))
-        if device.type == "cpu":
-            use_fast_kernels(network)
+        for module in network.modules():
+            if isinstance(module, Attention) and device.type == "cpu":
+                # The fused backward pass is several times slower than two matrix products in bfloat16.
+                module.fused_attn = False  # type: ignore[misc]
         self.network = network.to(device=device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         self.optimizer = recipe.make_optimizer(network)
         self.recipe, self.device, self.ranks = recipe, device, ranks
@@ -29,7 +31,7 @@ class Stepper:
 
     def logits(self, images: Tensor) -> Tensor:
         """Of shape (samples, classes, exits)."""
-        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed):
+        with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False):
             return torch.stack((self._shared if self.network.training else self.network)(images), dim=2).float()
 
     def step(self, images: Tensor, labels: Tensor, done: float) -> tuple[Tensor, Tensor]:

@@ -11,7 +11,7 @@ from layerlens.errors import LayerlensError
 from layerlens.files.access import Damaged, read_document, read_json, read_parquet
 
 FORMAT = "layerlens-trace"
-VERSION = 1
+VERSION = 2
 MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"
 SAMPLES = "samples.parquet"

@@ -1,0 +1,135 @@
+"""Fits each exit's head, and its Laplace posterior. The ranks take the exits in turn, and each fit is saved."""
+
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from layerlens.data.source import Source
+from layerlens.data.splits import fit_and_select
+from layerlens.devices import CPU
+from layerlens.errors import LayerlensError
+from layerlens.extract.feature_store import FeatureStore
+from layerlens.extract.job import Job
+from layerlens.extract.lineup import BAYESIAN, OWN_EXITS, Lineup
+from layerlens.files.access import Damaged
+from layerlens.files.arrays import write_arrays
+from layerlens.files.tensors import read_own_tensors
+from layerlens.heads.features import Examples, ReadFeatures, examples_of
+from layerlens.heads.files import heads_file, load_heads, save_heads, save_whiteners
+from layerlens.heads.laplace import MAX_CLASSES, LastLayer, fit_laplace
+from layerlens.heads.modules import Head, LinearHead
+from layerlens.heads.probes import PROBES
+from layerlens.heads.strong_probe import fit_strong
+from layerlens.progress import progress
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """One head per exit, as it is stored and as it `runs` on `device`.
+
+    Each layer of the trace has a Laplace posterior, unless `no_laplace` says why not.
+    """
+
+    lineup: Lineup
+    heads: list[Head]
+    runs: list[Head]
+    device: torch.device
+    posteriors: list[LastLayer]
+    no_laplace: str | None
+
+
+def require_fittable(train: Source) -> None:
+    samples, answers = len(np.unique(train.fingerprints)), len(np.unique(train.labels))
+    if samples < 3 or answers < 2:
+        raise LayerlensError(
+            f"Heads are fitted on labelled samples with at least 2 different answers, but the training part of "
+            f"{train.name} has {samples} with {answers}. Give a folder per class, "
+            "or name the column with --label, and check --limit."
+        )
+
+
+@torch.no_grad()
+def fit_exits(job: Job, lineup: Lineup, store: FeatureStore, train: Source, fitted_on: str) -> Fitted:
+    """`fitted_on` is a hash of all that the heads depend on. Every rank must call this, at the same point."""
+    ranks, file = store.ranks, heads_file(job.run, job.probe)
+    # Bayesian heads are float64, which MPS lacks.
+    device = CPU if job.probe == BAYESIAN else job.staged.device
+
+    def reader(at: int) -> ReadFeatures:
+        return lambda rows: store.read(lineup.positions[at], train.fingerprints[rows])
+
+    def in_turns(what: str, count: int, fit: Callable[[int, Path], None]) -> list[Path]:
+        """Each exit's file, once `fit` has written those that are missing."""
+        files = [store.folder / f"fits-{job.probe}-{fitted_on}" / f"{what}-{at}.safetensors" for at in range(count)]
+        mine = ranks.agree([at for at in range(count) if not files[at].exists()])[ranks.turns]
+        with progress(f"Fitting {what}", len(mine), what) as advance:
+            for at in mine:
+                fit(at, files[at])
+                advance(1)
+        ranks.wait()
+        return files
+
+    def write_head(at: int, path: Path) -> None:
+        save_heads([fit_head(job, train, reader(at), lineup.positions[at])], path, fitted_on)
+
+    def write_posterior(at: int, path: Path) -> None:
+        examples = Examples(reader(at), train.labels, np.arange(len(train)), device, 0)
+        write_arrays(path, vars(fit_laplace(runs[at], (features for features, _ in examples))))
+
+    heads = _stored_heads(file, fitted_on)
+    if not ranks.agree(bool(heads)):
+        heads = [load_heads(path)[0][0] for path in in_turns("heads", lineup.probes, write_head)]
+        heads += map(job.tapped.own_head, lineup.positions[lineup.probes :])
+        if ranks.leads:
+            save_heads(heads, file, fitted_on)
+    runs = [head.for_inference(device) for head in heads]
+
+    posteriors, no_laplace = [], _why_no_laplace(job.probe, heads, train)
+    if no_laplace is None:
+        stored: list[dict[str, Tensor]] = list(
+            map(read_own_tensors, in_turns("posteriors", lineup.layers, write_posterior))
+        )
+        posteriors = [LastLayer(each["whitener"].to(device), each["factor"]) for each in stored]
+        if ranks.leads:
+            save_whiteners([posterior.whitener for posterior in posteriors], job.run, job.probe)
+    return Fitted(lineup, heads, runs, device, posteriors, no_laplace)
+
+
+def _stored_heads(file: Path, fitted_on: str) -> list[Head]:
+    with suppress(Damaged):
+        heads, stored_on = load_heads(file)
+        return heads if stored_on == fitted_on else []
+    return []
+
+
+def fit_head(job: Job, train: Source, read: ReadFeatures, position: int) -> Head:
+    if train.classes is None:
+        # scikit-learn takes a second to import, and only regression needs it.
+        from layerlens.heads.bayesian import fit_bayesian
+
+        return fit_bayesian(read(np.arange(len(train))).numpy(), train.labels)
+    present, labels = np.unique(train.labels, return_inverse=True)
+    device, classes = job.staged.device, len(train.classes)
+    head: LinearHead
+    if grid := job.extractor.grids.get(position):
+        head = fit_strong(read, labels, len(present), grid, job.tapped.plain_macs, device, job.seed)
+    else:
+        fit, select = examples_of(read, labels, fit_and_select(train, job.seed), device)
+        head = PROBES[job.probe](fit, select, len(present), job.seed)
+    # Together, the classes with no training sample get less probability than one sample would give them.
+    return head.cpu().widened(present, classes, absent_logit=-np.log(len(train) * classes))
+
+
+def _why_no_laplace(probe: str, heads: Sequence[Head], train: Source) -> str | None:
+    if train.classes is None:
+        return "it is for classifiers"
+    if probe == OWN_EXITS and not all(isinstance(head, LinearHead) for head in heads):
+        return "it needs every exit to end in a torch.nn.Linear of its own"
+    if len(train.classes) > MAX_CLASSES:
+        return f"it is stored for at most {MAX_CLASSES:,} classes"
+    return None if len(train) else "it needs the training samples, and the data had none of them"

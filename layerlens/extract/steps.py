@@ -1,0 +1,134 @@
+"""An extraction, step by step. What the run already has is reused, and only the rest is computed.
+
+Every rank caches features, fits heads and writes logits for its share. The leader alone has a `writer`.
+"""
+
+from collections.abc import Sequence
+from contextlib import nullcontext
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from layerlens.analysis.chance import is_at_chance
+from layerlens.data.classes import relabel
+from layerlens.data.corruptions import Corruption
+from layerlens.data.source import Source
+from layerlens.data.splits import limited
+from layerlens.devices import CPU
+from layerlens.extract import bookkeeping
+from layerlens.extract.assembly import Assembler
+from layerlens.extract.feature_store import FeatureStore
+from layerlens.extract.head_fitting import fit_exits, require_fittable
+from layerlens.extract.job import Job
+from layerlens.extract.labelling import Classes, Labelling, borne_out, settle_classes
+from layerlens.extract.lineup import OWN_EXITS, Lineup
+from layerlens.extract.selection import Selection
+from layerlens.files.access import digest
+from layerlens.progress import note
+from layerlens.ranks import Ranks
+from layerlens.trace import BaseTrace, Trace
+from layerlens.trace.folder.manifest import present_manifest
+from layerlens.trace.folder.runs import RunWriter, writing_run
+from layerlens.trace.persistence import write_parts
+
+FIRST_SAMPLES, ORDER_SAMPLES = 256, 10_000
+
+
+def run_steps(job: Job, ranks: Ranks, writer: RunWriter | None) -> None:
+    store = FeatureStore(job.cache_folder, job.extractor, ranks)
+    labelling = _labelling(job, job.feed.sources(store))
+    samples = Selection.of(labelling.sources, job.adapter.checkpoint, job.seed)
+    if job.probe != OWN_EXITS:
+        require_fittable(samples.splits.train)
+    settings = bookkeeping.settings_of(job, samples)
+    outdated, corruptions = ranks.agree(bookkeeping.what_is_missing(job, writer, settings) if writer else (False, []))
+    if not outdated and not corruptions:
+        return
+
+    # 1. Cache the features: the one pass through the model.
+    _cache_features(job, store, samples, corruptions, labelling.orders)
+    if len(labelling.orders) > 1:
+        witnesses = limited(samples.splits.train, ORDER_SAMPLES, job.seed)
+        samples = samples.under(borne_out(labelling.orders, witnesses, _own_predictions(job, store, witnesses)))
+
+    # 2. Fit a head at each exit that the model has none for.
+    lineup = Lineup.of(job.tapped, job.probe, classifier=bool(labelling.orders))
+    fitted = fit_exits(job, lineup, store, samples.splits.train, digest(settings, samples.hash))
+    assembler = Assembler(job, samples, store, fitted)
+
+    if outdated:
+        # 3. Write the trace, beside the run's present one.
+        trace = assembler.clean()
+        staging = _write_shares(trace, writer, ranks)
+        # 4. Time the exits, now that the other ranks are idle, and commit.
+        if writer:
+            bookkeeping.commit(job, writer, trace, fitted, staging, settings)
+        ranks.wait()
+    for corruption in corruptions:
+        _write_corrupted(assembler, corruption, ranks)
+
+
+def _labelling(job: Job, sources: Sequence[Source]) -> Labelling:
+    outputs = job.tapped.classes if job.classifier else 0
+    if job.classes:
+        labelling = settle_classes(sources, len(job.classes), [job.classes], required=True)
+        return labelling if len(job.classes) == outputs else replace(labelling, orders=[])
+    namings = [names for names in job.adapter.namings if len(names) == outputs]
+    return settle_classes(sources, outputs, namings, required=job.tapped.has_exits)
+
+
+def _cache_features(
+    job: Job, store: FeatureStore, samples: Selection, corruptions: Sequence[Corruption], orders: Sequence[Classes]
+) -> None:
+    splits = samples.splits
+    corrupted = [samples.tested(corruption) for corruption in corruptions]
+    keys = np.concatenate([source.fingerprints for source in (splits.train, *samples.traced, *corrupted)])
+    store.reserve(store.missing_bytes(keys))
+    if orders:
+        _check_classifier(job, store, limited(splits.train or splits.held_out, FIRST_SAMPLES, job.seed), orders)
+    for title, source in (("Training", splits.train), ("Held-out", splits.held_out), ("Reserved", splits.reserve)):
+        if source:
+            job.feed.fill(source, f"{title} samples", store, job.batch_size)
+    for corruption, source in zip(corruptions, corrupted, strict=True):
+        job.feed.fill(source, corruption.name, store, job.batch_size, corruption, job.seed)
+
+
+def _check_classifier(job: Job, store: FeatureStore, first: Source, orders: Sequence[Classes]) -> None:
+    """Before the long pass, so that a mistake costs seconds."""
+    job.feed.fill(first, "First samples", store, job.batch_size)
+    prediction = _own_predictions(job, store, first)
+    if all(is_at_chance(prediction, relabel(first, order).labels) for order in orders):
+        note(
+            f"WARNING: the model's own classifier is no better than guessing on its first {len(first):,} samples. "
+            "Check the labels, the order of the classes (--classes) and the preprocessing (--image-size, --crop, "
+            "--mean, --std). If it was never trained on these classes, pass --no-classifier. "
+            "Extraction goes on, but `plan` will certify nothing."
+        )
+
+
+def _own_predictions(job: Job, store: FeatureStore, source: Source) -> np.ndarray:
+    last = len(job.tapped.sites) - 1
+    head = job.tapped.own_head(last)
+    return store.apply(lambda features: head(features).argmax(dim=1), last, source.fingerprints, CPU)
+
+
+def _write_shares(trace: BaseTrace, writer: RunWriter | None, ranks: Ranks) -> Path:
+    """Each rank writes its own parts of the logits, into the staging folder that is returned."""
+    staging = ranks.agree(writer.staging(trace.resume_key) if writer else Path())
+    if isinstance(trace, Trace):
+        write_parts(trace, staging, share=ranks.turns)
+    ranks.wait()
+    return staging
+
+
+def _write_corrupted(assembler: Assembler, corruption: Corruption, ranks: Ranks) -> None:
+    run = assembler.job.run
+    trace = assembler.corrupted(Trace.open(run, present_manifest(run)), corruption)
+    folder = run / "corrupted" / corruption.name
+    with writing_run(folder, "extract", overwrite=True) if ranks.leads else nullcontext() as writer:
+        if writer:
+            writer.begin({})
+        staging = _write_shares(trace, writer, ranks)
+        if writer:
+            writer.commit(staging, trace.stage(staging))

@@ -1,0 +1,38 @@
+"""From a MODEL argument to its adapter, which alone knows that family's loading, inputs, taps and classes."""
+
+from pathlib import Path
+
+from torch import nn
+
+from layerlens.errors import LayerlensError
+from layerlens.files.weights import load_weights, read_weights
+from layerlens.models.adapters import timm_models, user_code
+from layerlens.models.adapters.base import Adapter, Origin
+from layerlens.models.adapters.trained import CheckpointAdapter
+
+
+def load_model(model: str | Path | nn.Module, weights: str | Path | None = None, *, pretrained: bool = True) -> Adapter:
+    """`model` is a timm name, a checkpoint from `train`, `file.py:function`, or a module."""
+    if isinstance(model, nn.Module):
+        if weights:
+            raise LayerlensError("`weights` is for a model given by name. Load them into the module yourself.")
+        return _adapted(model, type(model).__name__, None)
+    name, file = str(model), Path(weights).expanduser() if weights else None
+    recorded = str(file.absolute()) if file else None
+    if code := user_code.file_and_function(name):
+        adapter = _adapted(user_code.build(*code), name, Origin(f"{code[0].resolve()}:{code[1]}", recorded))
+        if file:
+            load_weights(adapter.module, read_weights(file), f"{file} does not fit {name}")
+        return adapter
+    if Path(name).expanduser().is_file():
+        if weights:
+            raise LayerlensError(f"{name} is a checkpoint, which holds its own weights. Drop --weights.")
+        return CheckpointAdapter(Path(name).expanduser())
+    return _adapted(timm_models.create(name, file, pretrained), name, Origin(name, recorded))
+
+
+def _adapted(module: nn.Module, name: str, origin: Origin | None) -> Adapter:
+    if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
+        return _adapted(module.module, name, origin)
+    module = getattr(module, "_orig_mod", module)
+    return (timm_models.TimmAdapter if timm_models.is_from_timm(module) else Adapter)(module, name, origin)

@@ -1,0 +1,54 @@
+"""What "the full model" means for a trace: the user's own classifier wherever its predictions are known."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from layerlens.analysis.costs import Costs
+from layerlens.analysis.softmax import Readings
+from layerlens.trace.classification import Trace
+
+CLASSIFIER = "classifier"
+LAST_PROBE = "the last probe"
+
+
+def full_model_words(trace: Trace) -> str:
+    """What to call the last layer of `with_classifier(trace)`."""
+    probe = trace.provenance.get("probe")
+    if trace.baseline or probe == "own":
+        return "the model's own classifier"
+    return LAST_PROBE if probe else "the last layer"
+
+
+def with_classifier(trace: Trace) -> Trace:
+    """`trace`, unless it ends in a probe and has the classifier's predictions. Then those are one more layer.
+
+    That is so after the paper's probes, and in version 1 runs. The longer trace has no logits.
+    """
+    baseline = trace.baseline
+    if baseline is None or trace.provenance.get("last_layer") == CLASSIFIER:
+        return trace
+
+    def readings(split: str) -> Readings:
+        rows = trace.rows(split)
+        prediction, labels, unknown = baseline.prediction[rows], trace.labels[rows], np.full(len(rows), np.nan)
+        rank = np.where(labels < 0, -1, prediction != labels)
+        own = Readings(prediction, baseline.confidence[rows], unknown, unknown, unknown, rank, unknown)
+        return Readings(*(np.vstack(pair) for pair in zip(trace.readings(split), own, strict=True)))
+
+    def longer(costs: Costs) -> Costs:
+        rest = max(costs.plain - sum(costs.stages), 0)
+        return replace(costs, stages=(*costs.stages, rest), heads=(*costs.heads, 0.0))
+
+    def extended() -> Trace:
+        return replace(
+            trace,
+            layers=(*trace.layers, CLASSIFIER),
+            costs=longer(trace.costs),
+            times=trace.times and longer(trace.times),
+            provenance=trace.provenance | {"last_layer": CLASSIFIER},
+            blocks=(),
+            known_readings=readings,
+        )
+
+    return trace.cached("with classifier", extended)
