@@ -97,9 +97,7 @@ def main(name, data, count="256"):
         public = pool.submit(ours, name, data, int(count), private=False).result()[0]
     error = max(np.abs(a - b).max() / np.abs(b).max() for a, b in zip(features, expected, strict=True))
     print(f"layerlens {rate:.1f} images/s, plain timm loop {peer:.1f}: {rate / peer:.2f}x. Bare pass {bare:.1f}.")
-    print(
-        f"From Python {hosted:.1f}: {hosted / peer:.2f}x. With public operators only {public:.1f}: {public / peer:.2f}x."
-    )
+    print(f"From Python {hosted:.1f}: {hosted / peer:.2f}x. Public operators only {public:.1f}: {public / peer:.2f}x.")
     print(f"Largest relative difference between the features: {error:.1e}")
 
 

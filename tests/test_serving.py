@@ -117,10 +117,10 @@ def test_the_same_weights_under_other_code_are_refused(run, changed):
 
 
 def test_only_code_that_the_user_names_is_run_and_such_a_model_can_be_saved(images, pixels, tmp_path):
-    code = "from pathlib import Path\nfrom torch import nn\nPath(__file__).with_name('ran').touch()\nclass Net(nn.Sequential): ...\n"
-    (tmp_path / "net.py").write_text(
-        code + "def build(): return Net(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())"
-    )
+    lines = ["from pathlib import Path", "from torch import nn", "Path(__file__).with_name('ran').touch()"]
+    lines += ["class Net(nn.Sequential): ...", "def build():"]
+    lines += ["    return Net(nn.Conv2d(3, 4, 3), nn.AdaptiveAvgPool2d(1), nn.Flatten())"]
+    (tmp_path / "net.py").write_text("\n".join(lines))
     before = list(sys.path)
     extract(f"{tmp_path}/net.py:build", images, tmp_path / "run")
     (tmp_path / "ran").unlink()

@@ -91,7 +91,7 @@ def analyze(
     """Compute the tables, and print what they show. Several runs are compared too."""
     from layerlens import tables
     from layerlens.tables.saving import distinct_runs
-    from layerlens.tables.summary import headline, summarise, summarise_comparison
+    from layerlens.tables.summary import chance_warnings, headline, summarise, summarise_comparison
     from layerlens.trace import Trace, load
 
     product = {"weights": numbers(product_weights, float), "clip": product_clip, "softplus": product_softplus}
@@ -106,6 +106,8 @@ def analyze(
     groups = [group for text in only for group in text.split(",")] if only else None
     traces = [load(run) for run in distinct_runs(runs)]
     compared = [trace for trace in traces if isinstance(trace, Trace) and on is None]
+    for warning in chance_warnings(traces) if len(compared) > 1 else ():
+        print(warning)
     for trace in traces:
         analysis = tables.analyze(trace, only=groups, on=on, **options)
         print(f"{trace.path}: {headline(trace)}" if len(compared) > 1 else summarise(trace, analysis))

@@ -117,6 +117,7 @@ class Assembler:
             "train_samples": len(splits.train),
             "shared_with_training": splits.shared,
             "skipped": job.feed.skipped,
+            "why_uncut": job.staged.why_whole,
             "seed": job.seed,
             "device": describe(job.staged.device),
             "batch_size": job.batch_size,

@@ -19,6 +19,7 @@ from layerlens.runtime.deciders import Certified, Decider, Published
 from layerlens.runtime.model import EarlyExitModel
 from layerlens.runtime.parts import Parts, changed_code, code_of, recorded_model, require_same
 from layerlens.runtime.version1 import migrated
+from layerlens.trace import Trace
 from layerlens.trace.folder.manifest import MANIFEST, UNFINISHED, read_manifest
 
 
@@ -65,11 +66,9 @@ def _description(run: Path, token_mask: TokenMask | None) -> Description | None:
     if description is None or (run / MANIFEST).exists() or (run / UNFINISHED).exists():
         manifest = read_manifest(run)
         if description is None or description.trace != manifest["id"]:
-            if (
-                manifest["task"] != "classification"
-                or "why_uncut" not in manifest["provenance"]
-                or "transforms" in manifest["provenance"]
-            ):
+            recorded = manifest["provenance"]
+            has_heads = manifest["task"] == Trace.TASK and "heads" in recorded and "transforms" not in recorded
+            if manifest["version"] > 1 or not has_heads:
                 raise LayerlensError(
                     f"{run} holds no classifier's heads to run. Only a run from `layerlens extract` does."
                 )
