@@ -42,7 +42,7 @@ def ours(name, data, count, own_process=True, private=True):
     source, model, device = sample(data, count), load_model(name), choose_device()
     # A small folder is gone through several times, and the cache must not know.
     source = source.with_fingerprints(np.arange(count))
-    feed = FileFeed(name, source, None, model.preprocessing, [])
+    feed = FileFeed(name, [source], model.preprocessing)
     tapped = TappedModel(model, feed.example(3))
     staged = StagedModel(tapped.entry, tapped.taps, feed.example(3), torch.float32, device)
     extractor, batch_size = Extractor(staged, tapped.sites), choose_batch_size(None, device, tapped.activation_bytes)

@@ -33,14 +33,15 @@ def matmul(left: Tensor, right: Tensor) -> Tensor:
 
 
 class Linear(nn.Module):
-    """Packs its weights once, instead of at every call."""
+    """Packs its weights once, instead of at every call. A `gelu`, "none" or "tanh", is applied while in cache."""
 
-    def __init__(self, weight: Tensor, bias: Tensor | None) -> None:
+    def __init__(self, weight: Tensor, bias: Tensor | None, gelu: str | None = None) -> None:
         super().__init__()
         self.packed, self.bias = _kernels._reorder_linear_weight(weight, 1024), bias
+        self.activation: tuple[Any, ...] = ("gelu", [], gelu) if gelu else ("none", [], "")
 
     def forward(self, inputs: Tensor) -> Tensor:
-        return _kernels._linear_pointwise(inputs.to(self.packed.dtype), self.packed, self.bias, "none", [], "")
+        return _kernels._linear_pointwise(inputs.to(self.packed.dtype), self.packed, self.bias, *self.activation)
 
 
 class Convolution(nn.Module):

@@ -9,6 +9,7 @@ from layerlens.heads.features import examples_of
 from layerlens.heads.laplace import fit_laplace
 from layerlens.heads.modules import LinearHead, posterior_variance
 from layerlens.heads.probes import PROBES
+from layerlens.heads.targets import Targets
 
 
 @pytest.fixture(scope="module")
@@ -26,7 +27,10 @@ def fitted(problem):
     def fit(name):
         features, labels = problem
         examples = examples_of(
-            lambda rows: features[rows], labels, np.split(np.arange(1000), [850]), torch.device("cpu")
+            lambda rows: features[rows],
+            Targets(labels[:1000], 4),
+            np.split(np.arange(1000), [850]),
+            torch.device("cpu"),
         )
         return PROBES[name](*examples, 4, 0)
 

@@ -20,6 +20,7 @@ from layerlens.cli.options import (
     SkipUnreadable,
     Taps,
     Test,
+    Text,
     numbers,
 )
 
@@ -69,6 +70,11 @@ def extract(
     classifier: Annotated[
         bool, Option(help="End in the model's own classifier, if its classes are the data's.")
     ] = True,
+    fit_to: Annotated[
+        str | None, Option(help="labels, or model for its own answers. By default labels, if any.")
+    ] = None,
+    text: Text = None,
+    max_length: Annotated[int | None, Option(metavar="TOKENS", help="By default, as many as the model takes.")] = None,
     label: Label = None,
     target: Annotated[str | None, Option(metavar="COLUMN", help="The column to regress on.")] = None,
     corrupt: Annotated[
@@ -105,6 +111,9 @@ def extract(
         weights=weights,
         classes=read_class_file(classes, None, None).names if classes else None,
         classifier=classifier,
+        fit_to=fit_to,
+        text=text or (),
+        max_length=max_length,
         label=label,
         target=target,
         corrupt=corrupt or (),

@@ -7,16 +7,15 @@ from typer import Argument, BadParameter, Option
 
 Number = TypeVar("Number", int, float)
 
-Model = Annotated[str, Argument(help="A timm name, a checkpoint from `train`, or file.py:function.")]
-Data = Annotated[
-    str, Argument(help="A folder per class, Parquet, a folder with train and test in either form, or hf://datasets/...")
-]
+Model = Annotated[str, Argument(help="A timm or transformers name, a checkpoint from `train`, or file.py:function.")]
+Data = Annotated[str, Argument(help="Images, text or a table; a folder with train and test; or hf://datasets/...")]
 Run = Annotated[Path, Argument(help="A run folder.")]
 Runs = Annotated[list[Path], Argument(metavar="RUN...", help="One or more run folders.")]
 OutputRun = Annotated[Path, Option("--output", "-o", metavar="RUN", help="The run folder to write.")]
 Test = Annotated[str | None, Option(metavar="DATA", help="Held-out data, halved into cal and test.")]
 Limit = Annotated[int | None, Option(metavar="N", help="Take a seeded N samples from each source.")]
-Label = Annotated[str | None, Option(metavar="COLUMN", help="The Parquet column with the classes.")]
+Label = Annotated[str | None, Option(metavar="COLUMN", help="The column with the classes.")]
+Text = Annotated[str | None, Option(metavar="COLUMN[,COLUMN]", help="The column with the text, or two for pairs.")]
 Taps = Annotated[
     str | None, Option(metavar="A,B,...", help="Module names (`pool` is the classifier's input), or `paper`.")
 ]

@@ -16,6 +16,8 @@ from layerlens.data.source import Record
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.limits import require_within_limit
 
+# A centre crop that rounds its corner down, as transformers does. timm rounds it to the nearest pixel.
+CENTER_FLOOR = "center-floor"
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
 
 
@@ -94,10 +96,16 @@ class Preprocessing:
             self.input_size,
             interpolation=self.interpolation,
             crop_pct=self.crop_pct,
-            crop_mode=self.crop_mode,
+            crop_mode="center" if self.crop_mode == CENTER_FLOOR else self.crop_mode,
             use_prefetcher=True,
         )
-        return transform.transforms[:-1]
+        steps = transform.transforms[:-1]
+        return [steps[0], self._floor_crop] if self.crop_mode == CENTER_FLOOR else steps
+
+    def _floor_crop(self, image: Image.Image) -> Image.Image:
+        _, height, width = self.input_size or (3, image.height, image.width)
+        left, top = (image.width - width) // 2, (image.height - height) // 2
+        return image.crop((left, top, left + width, top + height))
 
     def pixels(self, image: Image.Image) -> np.ndarray:
         """The resized and cropped image, as uint8 of shape (height, width, channels)."""

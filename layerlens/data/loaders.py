@@ -3,10 +3,10 @@
 from collections.abc import Iterable, Iterator, Mapping, Sequence, Sized
 from dataclasses import dataclass
 from itertools import chain
+from math import prod
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 from torch.utils.data import (
     BatchSampler,
@@ -72,7 +72,7 @@ class Loader:
         # A collate function can make several samples of one.
         return (
             np.array(self.indices[start : start + count])
-            if places[-1] < len(self.indices or ()) and self.indices
+            if start + count <= len(self.indices or ()) and self.indices
             else places
         )
 
@@ -106,28 +106,38 @@ def _class_names(data: Any) -> list[str] | None:
 
 
 def as_batch(batch: Any) -> Batch:
-    """From (inputs..., labels), (dict of inputs, labels), or one dict that holds `labels` too."""
-    if isinstance(batch, Mapping) and (keys := columns_for(batch, "labels")):
+    """From (inputs..., labels), (dict of inputs, labels), one dict with `labels` in it, or the inputs alone."""
+    given, answers = list(batch) if isinstance(batch, list | tuple) else [batch], None
+    if len(given) == 1 and isinstance(given[0], Mapping) and (keys := columns_for(given[0], "labels")):
         key = "labels" if "labels" in keys else keys[0]
-        batch = {name: value for name, value in batch.items() if name != key}, batch[key]
-    if not isinstance(batch, list | tuple) or len(batch) < 2:
-        raise LayerlensError("Expected each batch to be (inputs..., labels), or a dict with a `labels` entry.")
-    *inputs, answers = batch
+        given, answers = [{name: value for name, value in given[0].items() if name != key}], given[0][key]
+    elif len(given) > 1 and prod(getattr(given[-1], "shape", ())[1:]) == 1:
+        answers = given.pop()
     keywords = None
-    if len(inputs) == 1 and isinstance(inputs[0], Mapping):
-        named = {name: value for name, value in inputs[0].items() if isinstance(value, Tensor)}
-        keywords, inputs = tuple(named), list(named.values())
-    elif len(inputs) == 1 and isinstance(inputs[0], list | tuple):
-        inputs = list(inputs[0])
-    if not inputs or not all(isinstance(x, Tensor) and x.shape[:1] == inputs[0].shape[:1] for x in inputs):
-        raise LayerlensError("Expected the inputs of a batch to be tensors, each with one row per sample.")
-    tensors = tuple(x.float() if x.is_floating_point() else x for x in inputs)
-    return Batch(tensors, keywords, as_column(answers, len(inputs[0]), "a batch's labels"))
+    if len(given) == 1 and isinstance(given[0], Mapping):
+        named = {name: value for name, value in given[0].items() if isinstance(value, Tensor)}
+        keywords, given = tuple(named), list(named.values())
+    elif len(given) == 1 and isinstance(given[0], list | tuple):
+        given = list(given[0])
+    if not given or not all(isinstance(x, Tensor) and x.shape[:1] == given[0].shape[:1] for x in given):
+        raise LayerlensError(
+            "Expected each batch to be (inputs..., labels) or a dict, whose inputs are tensors with one row per sample."
+        )
+    inputs = tuple(x.float() if x.is_floating_point() else x for x in given)
+    answers = np.full(len(inputs[0]), np.nan) if answers is None else answers
+    return Batch(inputs, keywords, as_column(answers, len(inputs[0]), "a batch's labels"))
 
 
-def fingerprints_of(inputs: Sequence[Tensor]) -> np.ndarray:
-    rows = [x.detach().cpu().contiguous().view(len(x), -1).view(torch.uint8).numpy() for x in inputs]
-    return np.array([fingerprint(*parts) for parts in zip(*rows, strict=True)], np.int64)
+def fingerprints_of(inputs: Sequence[Tensor], keep: Tensor | None = None) -> np.ndarray:
+    """Padding is no part of a sample's content. `keep` is False there."""
+    arrays = [x.detach().cpu().contiguous().numpy() for x in inputs]
+    real = None if keep is None else keep.cpu().numpy()
+
+    def content(array: np.ndarray, row: int) -> bytes:
+        is_padded = real is not None and array.shape[:2] == real.shape
+        return (array[row][real[row]] if real is not None and is_padded else array[row]).tobytes()
+
+    return np.array([fingerprint(*(content(x, row) for x in arrays)) for row in range(len(arrays[0]))], np.int64)
 
 
 def as_source(

@@ -1,5 +1,6 @@
 """Finds the training and held-out sources that a DATA argument stands for."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from pathlib import Path, PurePosixPath
@@ -15,6 +16,7 @@ from layerlens.data.parquet import holds_inputs, open_parquet
 from layerlens.data.parts import Part, choose, choose_held_out, choose_main
 from layerlens.data.source import Source
 from layerlens.data.split_names import SplitName, shard_group, split_name
+from layerlens.data.texts import open_texts
 from layerlens.errors import LayerlensError
 from layerlens.progress import note
 from layerlens.tabular.reading import PARQUET_SUFFIXES, is_table
@@ -30,6 +32,7 @@ def open_data(
     label: str | None = None,
     target: str | None = None,
     columns: list[str] | None = None,
+    text: Sequence[str] | None = None,
 ) -> tuple[Source, Source | None]:
     """The main source, and the held-out one if `data` has one or `test` names one.
 
@@ -45,19 +48,21 @@ def open_data(
         The column of numbers to predict, for regression.
     columns
         The feature columns of a table, in the model's order. By default, all that are numeric.
+    text
+        For a model that takes text: the columns that hold it, or an empty list to find them. Otherwise None.
     """
     if label and target:
         raise LayerlensError("Give --label for classes or --target for regression, not both.")
     answers = Answers(label, target)
     path = _local(data)
-    parts = _parts(path, answers, columns)
+    parts = _parts(path, answers, columns, text)
     if test is None:
         main, held_out = choose(path, parts, columns)
     else:
         main = choose_main(path, parts, columns)
         test_path = _local(test)
         test_answers = replace(answers, implied=parts[0].implied_label, may_imply=False)
-        held_out = choose_held_out(test_path, _parts(test_path, test_answers, main.columns), main.columns)
+        held_out = choose_held_out(test_path, _parts(test_path, test_answers, main.columns, text), main.columns)
     if held_out is not None and held_out.kind != main.kind:
         raise LayerlensError(f"{main.name} holds {main.kind}, but {held_out.name} holds {held_out.kind}.")
     return main, held_out
@@ -67,7 +72,13 @@ def _local(data: str | Path) -> Path:
     return download_data(str(data)) if str(data).startswith("hf:/") else Path(data).expanduser()
 
 
-def _parts(path: Path, answers: Answers, columns: list[str] | None) -> list[Part]:
+def _parts(path: Path, answers: Answers, columns: list[str] | None, text: Sequence[str] | None) -> list[Part]:
+    if text is not None and path.is_file():
+        return [_table_part(path.name, path.parent, [path.name], answers, text)]
+    if text is not None and path.is_dir():
+        if not (tables := _data_tables(path, list(files_below(path)))):
+            raise LayerlensError(f"The model takes text, but {path} has no table, nor train.txt or test.txt.")
+        return _table_parts(path, list(filter(_is_parquet, tables)) or tables, answers, text)
     if path.is_dir():
         return _parts_of_folder(path, list(files_below(path)), answers, columns)
     if path.is_file():
@@ -78,7 +89,9 @@ def _parts(path: Path, answers: Answers, columns: list[str] | None) -> list[Part
         raise LayerlensError(f"There is no data at {path}. Give a folder, a table or hf://datasets/owner/name.")
     is_one_split = len({split_name(shard_group(file)).word for file in files}) == 1
     if is_one_split and all(map(is_table, files)):
-        return [_table_part(path.name, path.parent, files, answers)]
+        return [_table_part(path.name, path.parent, files, answers, text)]
+    if text is not None:
+        return _table_parts(path.parent, files, answers, text)
     return _parts_of_folder(path.parent, files, answers, columns)
 
 
@@ -149,7 +162,7 @@ def _is_parquet(file: str) -> bool:
     return file.lower().endswith(PARQUET_SUFFIXES)
 
 
-def _table_parts(root: Path, files: list[str], answers: Answers) -> list[Part]:
+def _table_parts(root: Path, files: list[str], answers: Answers, text: Sequence[str] | None = None) -> list[Part]:
     """Files that differ only in their shard number are one part. So are all Parquet files with no split word."""
     groups: dict[tuple[str, str], list[str]] = {}
     for file in files:
@@ -160,13 +173,15 @@ def _table_parts(root: Path, files: list[str], answers: Answers) -> list[Part]:
         split = split_name(name)
         shown = group[0] if len(group) == 1 else f"{group[0]} and {len(group) - 1:,} more"
         part_answers = replace(answers, may_be_absent=split.is_held_out and len(groups) > 1)
-        parts.append(replace(_table_part(shown, root, group, part_answers), split=split))
+        parts.append(replace(_table_part(shown, root, group, part_answers, text), split=split))
     return parts
 
 
-def _table_part(name: str, root: Path, files: list[str], answers: Answers) -> Part:
-    is_text = is_table(files[0]) and not _is_parquet(files[0])
-    return Part(name, SplitName(), partial(open_text_features if is_text else open_parquet, root, files, answers))
+def _table_part(name: str, root: Path, files: list[str], answers: Answers, text: Sequence[str] | None = None) -> Part:
+    if text is not None:
+        return Part(name, SplitName(), partial(open_texts, root, files, answers, text))
+    is_parquet = not is_table(files[0]) or _is_parquet(files[0])
+    return Part(name, SplitName(), partial(open_parquet if is_parquet else open_text_features, root, files, answers))
 
 
 def _cifar_parts(root: Path, files: list[str], answers: Answers) -> list[Part]:

@@ -53,6 +53,10 @@ def open_parquet(root: Path, files: Sequence[str], answers: Answers, columns: li
     )
 
 
+def declared_classes_of(file: Path) -> dict[str, list[str]]:
+    return _declared_classes(_schema(file))
+
+
 def holds_inputs(file: Path) -> bool:
     """Whether the file has images or measurements of its own, and so is more than a list of image files."""
     schema = _schema(file)

@@ -13,7 +13,7 @@ from layerlens.analysis.inputs import UNLABELLED
 from layerlens.analysis.parallel import thread_map
 from layerlens.files.access import reading
 
-# An image file, an encoded image, or a row of numeric features.
+# An image file, an encoded image or text, or a row of numeric features.
 Record = Path | bytes | np.ndarray
 
 HASHED_TOGETHER = 64
@@ -24,13 +24,13 @@ class Source:
     """`labels` index `classes`, with -1 for unlabelled. With `classes` None they are regression targets."""
 
     name: str
-    kind: Literal["images", "features", "tensors"]
+    kind: Literal["images", "features", "text", "tensors"]
     ids: np.ndarray
     labels: np.ndarray
     classes: tuple[str, ...] | None
     read_rows: Callable[[np.ndarray], Iterator[Record]]
     rows: np.ndarray
-    # The names of a table's feature columns, in the order that the model takes them.
+    # The names of a table's feature or text columns, in the order that the model takes them.
     columns: list[str] | None = None
     known_fingerprints: np.ndarray | None = None
 

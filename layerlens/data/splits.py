@@ -58,12 +58,12 @@ def fit_and_select(train: Source, seed: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def split(main: Source, test: Source | None, seed: int) -> Splits:
-    """With no `test`, 30% of `main` is held out. Unlabelled samples cannot train, and are left out of that."""
+    """With no `test`, 30% of `main` is held out."""
     if test is None:
         trains = share_of(main, TRAIN_SHARE, seed, "train")
-        return Splits(main.subset(trains & main.labelled), main.subset(~trains))
+        return Splits(main.subset(trains), main.subset(~trains))
     unseen = _without_trained(test, main.fingerprints)
-    return Splits(main.subset(main.labelled), unseen, shared=len(test) - len(unseen))
+    return Splits(main, unseen, shared=len(test) - len(unseen))
 
 
 def split_around(main: Source, test: Source | None, trained: np.ndarray, reserved: np.ndarray) -> Splits:

@@ -8,20 +8,25 @@ from typing import Any
 import torch
 from torch import nn
 
+from layerlens.data.batches import without_unreadable
 from layerlens.data.corruptions import parse_corruptions
 from layerlens.data.images import Preprocessing
 from layerlens.data.locate import open_data
+from layerlens.data.source import Source
+from layerlens.data.splits import limited
 from layerlens.devices import choose_batch_size, choose_device, choose_dtype, describe
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.extract import bookkeeping
 from layerlens.extract.extractor import Extractor, choose_grids
-from layerlens.extract.feeds import FileFeed, LoaderFeed
+from layerlens.extract.feeds import Feed, FileFeed, LoaderFeed, TextFeed
 from layerlens.extract.job import Job
 from layerlens.extract.lineup import choose_probe
 from layerlens.extract.steps import run_steps
+from layerlens.extract.teaching import LABELS, MODEL
 from layerlens.heads.probes import PROBES, STRONG
-from layerlens.models.adapters import load_model
-from layerlens.models.signature import Signature, TokenMask
+from layerlens.models.adapters import load_model, may_take_text
+from layerlens.models.adapters.base import Adapter
+from layerlens.models.signature import TokenMask
 from layerlens.models.staged import EXAMPLE_SAMPLES, StagedModel
 from layerlens.models.tapped import TappedModel
 from layerlens.progress import note
@@ -44,6 +49,9 @@ def extract(
     weights: str | Path | None = None,
     classes: Sequence[str] | None = None,
     classifier: bool = True,
+    fit_to: str | None = None,
+    text: str | Sequence[str] = (),
+    max_length: int | None = None,
     label: str | None = None,
     target: str | None = None,
     corrupt: str | Sequence[str] = (),
@@ -65,7 +73,7 @@ def extract(
 
     Parameters
     ----------
-    model : a timm name, a checkpoint from `train`, "file.py:function", or a module, which is copied.
+    model : a timm or transformers name, a checkpoint from `train`, "file.py:function", or a module, which is copied.
     data : a path, or a DataLoader, a Dataset or a list of batches.
     output : the run folder.
     test : held-out data of the same kind, halved into `cal` and `test`. By default 30% of `data`.
@@ -75,6 +83,9 @@ def extract(
     weights : a file of weights, for a model given by name.
     classes : the class names, in the order of the model's outputs. For a loader, they name its labels.
     classifier : False ends the trace in a probe, even if the model has as many outputs as the data has classes.
+    fit_to : "labels", or "model" for the answers of its own classifier. By default labels where there are any.
+    text : the column of a table that holds the text, or two for pairs, if that is not evident.
+    max_length : the most tokens of a text that are read. By default as many as the model takes.
     label : the column of a table that holds the classes.
     target : the column of a table that holds a number to regress on.
     corrupt : corruptions to test images under as well, such as "blur:1,2".
@@ -95,6 +106,7 @@ def extract(
     chosen_device, dtype = choose_device(device), choose_dtype(precision)
     corruptions = parse_corruptions([corrupt] if isinstance(corrupt, str) else corrupt)
     require_choice("probe", probe or "linear", PROBES)
+    require_choice("--fit-to", fit_to or LABELS, (LABELS, MODEL))
     image_options: dict[str, Any] = {
         "image_size": image_size,
         "crop": crop,
@@ -105,26 +117,33 @@ def extract(
     if test is not None and isinstance(test, str | Path) != isinstance(data, str | Path):
         raise LayerlensError("`data` and `test` must both be paths, or both be loaders.")
 
-    feed: FileFeed | LoaderFeed
+    feed: Feed
     if isinstance(data, str | Path):
         _refuse_any("files", regression=regression or None, token_mask=token_mask)
-        # The data is opened first: a mistake in it should not wait for a download of weights.
-        sources = open_data(data, test, label=label, target=target)
-        adapter = load_model(model, weights)
-        adapter.preprocessing = adapter.preprocessing.adjusted(**image_options)
-        feed = FileFeed.of(Path(data).resolve().name, sources, adapter.preprocessing, limit, skip_unreadable, seed)
+        # Where it can be, the data is opened first: a mistake in it should not wait for a download of weights.
+        early = load_model(model, weights) if may_take_text(model) else None
+        columns = text.split(",") if isinstance(text, str) else list(text)
+        is_text = bool(columns or max_length or (early and early.takes_text))
+        opened = open_data(data, test, label=label, target=target, text=columns if is_text else None)
+        sources = [limited(source, limit, seed) for source in opened if source is not None]
+        adapter = early or load_model(model, weights)
+        feed = _file_feed(Path(data).resolve().name, sources, adapter, max_length, image_options, skip_unreadable)
     else:
-        _refuse_any("a loader", limit=limit, label=label, target=target, batch_size=batch_size, **image_options)
+        unfitting: dict[str, Any] = {
+            "limit": limit,
+            "label": label,
+            "target": target,
+            "text": text or None,
+            "max_length": max_length,
+        }
+        _refuse_any("a loader", batch_size=batch_size, **unfitting, **image_options)
         adapter = load_model(model, weights)
         feed = LoaderFeed(data, test, classes, regression)
-    has_images = isinstance(feed, FileFeed) and feed.main.kind == "images"
-    if corruptions and (target or not has_images):
+    if corruptions and (target or not feed.preprocessing):
         raise LayerlensError("Corruptions are for a classifier on images that layerlens reads itself, from a path.")
-    if has_images and adapter.preprocessing.std == Preprocessing.std and not std:
-        note("Pixels are scaled to 0..1 and not normalised. If the model expects otherwise, give --mean and --std.")
 
     example = feed.example(EXAMPLE_SAMPLES)
-    tapped = TappedModel(adapter, example, taps, Signature.of(adapter.module, example, feed.keywords, token_mask))
+    tapped = TappedModel(adapter, example, taps, adapter.signature(example, feed.keywords, token_mask))
     probe = choose_probe(probe, tapped, regression or target is not None)
     staged = StagedModel(tapped.entry, tapped.taps, example, dtype, chosen_device)
     if isinstance(feed, LoaderFeed):
@@ -132,10 +151,11 @@ def extract(
     job = Job(
         adapter=adapter,
         tapped=tapped,
-        extractor=Extractor(staged, tapped.sites, choose_grids(tapped) if probe == STRONG else None),
+        extractor=Extractor(staged, tapped.sites, choose_grids(tapped, feed.usual_length) if probe == STRONG else None),
         feed=feed,
         run=Path(output).expanduser(),
         probe=probe,
+        fit_to=fit_to,
         classifier=classifier or tapped.has_exits,
         classes=list(classes) if classes is not None and isinstance(feed, FileFeed) else None,
         corruptions=corruptions,
@@ -157,6 +177,28 @@ def extract(
                 bookkeeping.tidy(job)
         ranks.wait()
     return load(job.run)
+
+
+def _file_feed(
+    name: str,
+    sources: list[Source],
+    adapter: Adapter,
+    max_length: int | None,
+    image_options: dict[str, Any],
+    skip_unreadable: bool,
+) -> Feed:
+    if sources[0].kind == "text":
+        _refuse_any("text files", **image_options)
+        return TextFeed(name, sources, adapter.tokenizing(max_length))
+    if sources[0].kind == "features":
+        return FileFeed(name, sources, None)
+    preprocessing = adapter.preprocessing.adjusted(**image_options)
+    if preprocessing.std == Preprocessing.std and not image_options["std"]:
+        note("Pixels are scaled to 0..1 and not normalised. If the model expects otherwise, give --mean and --std.")
+    sources, skipped = without_unreadable(*sources) if skip_unreadable else (sources, [])
+    feed = FileFeed(name, sources, preprocessing)
+    feed.skipped = skipped
+    return feed
 
 
 def _refuse_any(origin: str, **options: Any) -> None:

@@ -52,6 +52,8 @@ class Assembler:
             return RegressionTrace(**fields, targets=samples.answers, mean=mean, variance=variance, noise=noise, x=x)
         if held_out.kind == "images":
             fields["thumbnails"] = partial(thumbnails, samples.tested(), samples.seed)
+        if self.job.staged.signature.pads:
+            fields["lengths"] = np.array([self.job.feed.lengths[key] for key in samples.keys().tolist()], np.int32)
         outputs = self._classifications(samples.keys())
         return Trace(**fields, **outputs, labels=samples.answers, classes=held_out.classes, raw=self._are_raw())
 
@@ -109,13 +111,16 @@ class Assembler:
             "data": job.feed.name,
             "weights": job.feature_settings["weights"],
             "probe": job.probe,
+            "fit_to": self.fitted.fit_to,
             "heads": weights_hash(nn.ModuleList(self.fitted.heads)),
             "last_layer": CLASSIFIER if lineup.probes < lineup.layers else "probe",
             "shapes": [site.layout.shape for site in lineup.sites[: lineup.layers]],
-            "preprocessing": asdict(job.adapter.preprocessing) if splits.held_out.kind == "images" else None,
+            "preprocessing": job.feed.preprocessing and asdict(job.feed.preprocessing),
             "precision": job.precision,
             "train_samples": len(splits.train),
             "shared_with_training": splits.shared,
+            "cal_from_one_source": job.feed.is_one_source and not job.adapter.checkpoint,
+            "truncated": job.feed.truncated,
             "skipped": job.feed.skipped,
             "why_uncut": job.staged.why_whole,
             "seed": job.seed,

@@ -21,7 +21,7 @@ from layerlens.trace import BaseTrace, Trace
 from layerlens.trace.folder.runs import RunWriter
 
 # These may change without --overwrite: the features are reused, and each probe's heads stay in the run.
-FREE_SETTINGS = ("probe", "classifier")
+FREE_SETTINGS = ("probe", "fit_to", "classifier")
 
 
 def claim(job: Job, writer: RunWriter) -> None:
@@ -48,6 +48,7 @@ def settings_of(job: Job, samples: Selection) -> dict[str, Any]:
         "seed": job.seed,
         "data": samples.hash,
         "probe": job.probe,
+        "fit_to": job.fit_to,
         "classifier": job.classifier,
     }
 
@@ -83,7 +84,8 @@ def commit(
             origin=job.adapter.origin,
             weights=trace.provenance["weights"],
             signature=job.staged.signature,
-            preprocessing=job.adapter.preprocessing if trace.provenance["preprocessing"] else None,
+            preprocessing=job.feed.preprocessing,
+            tokenizing=job.feed.tokenizing,
             columns=job.feed.columns,
             precision=job.precision,
             activation_bytes=job.tapped.activation_bytes,

@@ -65,10 +65,13 @@ class FeatureStore:
     def apply(
         self, function: Callable[[Tensor], Tensor], position: int, fingerprints: np.ndarray, device: torch.device
     ) -> np.ndarray:
-        """`function` of the features at a site, computed on `device` a few samples at a time."""
+        """`function` of the features at a site, computed on `device`."""
+        return torch.cat([function(block).cpu() for block in self.blocks(position, fingerprints, device)]).numpy()
+
+    def blocks(self, position: int, fingerprints: np.ndarray, device: torch.device) -> Iterator[Tensor]:
+        """The features at a site, a few samples at a time."""
         step = GRID_SAMPLES if position in self.extractor.grids else POOLED_SAMPLES
-        blocks = (self.read(position, fingerprints[rows]).to(device) for rows in spans(len(fingerprints), step))
-        return torch.cat([function(block).cpu() for block in blocks]).numpy()
+        return (self.read(position, fingerprints[rows]).to(device) for rows in spans(len(fingerprints), step))
 
     def bytes_per_sample(self) -> int:
         return sum(cache.record.itemsize for cache in self.caches.values())

@@ -1,71 +1,67 @@
-"""The two ways that data reaches the backbone: files that layerlens reads, and a user's loaders."""
+"""The ways that data reaches the model: files that layerlens reads, and a user's loaders."""
 
 import io
+from abc import ABC, abstractmethod
 from collections import ChainMap
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Sequence
+from dataclasses import asdict, replace
 from typing import Any
 
 import numpy as np
+import torch
 
+from layerlens.analysis.parallel import spans
 from layerlens.analysis.seeding import seeded_order
-from layerlens.data.batches import as_input, read_batches, without_unreadable
+from layerlens.data.batches import as_input, read_batches
 from layerlens.data.classes import relabel
 from layerlens.data.corruptions import Corruption
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.loaders import Loader, as_batch, as_source, fingerprints_of
 from layerlens.data.source import Source
-from layerlens.data.splits import first_copies, limited
-from layerlens.devices import to_device
+from layerlens.data.splits import first_copies
+from layerlens.data.tokens import Tokenizing
+from layerlens.devices import CPU, to_device
 from layerlens.errors import LayerlensError
 from layerlens.extract.feature_store import FeatureStore
 from layerlens.models.signature import Inputs, positional_names
-from layerlens.progress import progress
+from layerlens.progress import note, progress
+from layerlens.ranks import Ranks
 
 THUMBNAILS, THUMBNAIL_SIDE = 128, 96
 
 
-@dataclass(frozen=True)
-class FileFeed:
-    """Samples are known before the pass, so only those that the cache lacks are decoded."""
+class Feed(ABC):
+    """`keywords` names the inputs, if they go by name. `lengths` has each sequence's tokens, by its fingerprint."""
 
-    name: str
-    main: Source
-    test: Source | None
-    preprocessing: Preprocessing
-    skipped: list[str]
-    keywords = None
+    keywords: tuple[str, ...] | None = None
+    columns: list[str] | None = None
+    preprocessing: Preprocessing | None = None
+    tokenizing: Tokenizing | None = None
+    truncated = 0
 
-    @classmethod
-    def of(
-        cls,
-        name: str,
-        sources: tuple[Source, Source | None],
-        preprocessing: Preprocessing,
-        limit: int | None,
-        skip_unreadable: bool,
-        seed: int,
-    ) -> "FileFeed":
-        main, test, skipped = (
-            limited(sources[0], limit, seed),
-            sources[1] and limited(sources[1], limit, seed),
-            list[str](),
-        )
-        if skip_unreadable:
-            (main, test), skipped = without_unreadable(main, test)
-        return cls(name, main, test, preprocessing, skipped)
+    def __init__(self, name: str, is_one_source: bool) -> None:
+        self.name, self.is_one_source = name, is_one_source
+        self.skipped: list[str] = []
+        self.lengths: dict[int, int] = {}
 
     @property
-    def columns(self) -> list[str] | None:
-        return self.main.columns
+    def settings(self) -> Any:
+        """All that decides which tensors a sample becomes."""
+        return [asdict(each) for each in (self.preprocessing, self.tokenizing) if each]
 
-    def example(self, count: int) -> Inputs:
-        batch = next(read_batches(self.main.subset(slice(count)), self.preprocessing, count))
-        return (as_input(batch, self.main, self.preprocessing),)
+    @property
+    def usual_length(self) -> int | None:
+        """A count of tokens that few samples pass, if that is known before the pass."""
+        return None
 
+    @abstractmethod
+    def example(self, count: int) -> Inputs: ...
+
+    @abstractmethod
     def sources(self, store: FeatureStore) -> list[Source]:
-        return [store.ranks.fingerprinted(source) for source in (self.main, self.test) if source is not None]
+        """The main source and the held-out one, if there is one, with their fingerprints."""
 
+    @abstractmethod
     def fill(
         self,
         source: Source,
@@ -76,26 +72,100 @@ class FileFeed:
         seed: int = 0,
     ) -> None:
         """Cache this rank's share of what `store` lacks of `source`."""
+
+
+class FileFeed(Feed):
+    """Images or features. Samples are known before the pass, so only those that the cache lacks are decoded."""
+
+    def __init__(self, name: str, sources: Sequence[Source], preprocessing: Preprocessing | None) -> None:
+        super().__init__(name, len(sources) == 1)
+        self.given, self.preprocessing, self.columns = sources, preprocessing, sources[0].columns
+
+    def example(self, count: int) -> Inputs:
+        return next(self._batches(self.given[0].subset(slice(count)), count, CPU, None, 0))
+
+    def sources(self, store: FeatureStore) -> list[Source]:
+        return [store.ranks.fingerprinted(source) for source in self.given]
+
+    def fill(
+        self,
+        source: Source,
+        title: str,
+        store: FeatureStore,
+        batch_size: int,
+        corruption: Corruption | None = None,
+        seed: int = 0,
+    ) -> None:
         distinct = np.unique(first_copies(source))
         missing = distinct[~store.has(source.fingerprints[distinct])]
         if not len(missing):
             return
-        todo = source.subset(missing[store.ranks.share(len(missing), batch_size)])
-        with store.filling() as add, progress(title, len(todo), source.kind.replace("features", "samples")) as advance:
-            for number, batch in enumerate(read_batches(todo, self.preprocessing, batch_size, corruption, seed)):
-                rows = slice(number * batch_size, (number + 1) * batch_size)
-                inputs = as_input(to_device(batch, store.device), source, self.preprocessing)
-                add((inputs,), todo.fingerprints[rows], todo.ids[rows])
-                advance(len(batch))
+        todo = self._share(source.subset(missing), store.ranks, batch_size)
+        with (
+            store.filling() as add,
+            progress(title, len(todo), "images" if self.preprocessing else "samples") as advance,
+        ):
+            batches = self._batches(todo, batch_size, store.device, corruption, seed)
+            for rows, inputs in zip(spans(len(todo), batch_size), batches, strict=True):
+                add(inputs, todo.fingerprints[rows], todo.ids[rows])
+                advance(len(inputs[0]))
+
+    def _share(self, source: Source, ranks: Ranks, batch_size: int) -> Source:
+        return source.subset(ranks.share(len(source), batch_size))
+
+    def _batches(
+        self, source: Source, batch_size: int, device: torch.device, corruption: Corruption | None, seed: int
+    ) -> Iterator[Inputs]:
+        preprocessing = self.preprocessing or Preprocessing()
+        for batch in read_batches(source, preprocessing, batch_size, corruption, seed):
+            yield (as_input(to_device(batch, device), source, preprocessing),)
 
 
-class LoaderFeed:
+class TextFeed(FileFeed):
+    """Texts of like length share a batch, so that little is spent on padding."""
+
+    tokenizing: Tokenizing
+
+    def __init__(self, name: str, sources: Sequence[Source], tokenizing: Tokenizing) -> None:
+        super().__init__(name, sources, None)
+        self.tokenizing, self.keywords = tokenizing, tokenizing.names
+        for source in sources:
+            lengths, truncated = tokenizing.count(source)
+            self.lengths.update(zip(source.fingerprints.tolist(), lengths.tolist(), strict=True))
+            self.truncated += truncated
+        if self.truncated:
+            note(tokenizing.truncation_notice(self.truncated, sum(map(len, sources))))
+
+    @property
+    def usual_length(self) -> int:
+        return int(np.quantile(list(self.lengths.values()), 0.95))
+
+    def example(self, count: int) -> Inputs:
+        """Of about the mean length, since costs are measured on it."""
+        lengths = self._lengths_of(self.given[0])
+        nearest = np.argsort(np.abs(lengths - lengths.mean()), kind="stable")[:count]
+        return next(self._batches(self.given[0].subset(nearest), count, CPU, None, 0))
+
+    def _lengths_of(self, source: Source) -> np.ndarray:
+        return np.array([self.lengths[key] for key in source.fingerprints.tolist()])
+
+    def _share(self, source: Source, ranks: Ranks, batch_size: int) -> Source:
+        """The longest come first, so that a lack of memory shows at once. The ranks take batches in turn."""
+        order = np.argsort(-self._lengths_of(source), kind="stable")
+        return source.subset(order[np.arange(len(order)) // batch_size % ranks.size == ranks.rank])
+
+    def _batches(
+        self, source: Source, batch_size: int, device: torch.device, corruption: Corruption | None, seed: int
+    ) -> Iterator[Inputs]:
+        for batch in self.tokenizing.batches(source, batch_size):
+            yield tuple(to_device(tensor, device) for tensor in batch.values())
+
+
+class LoaderFeed(Feed):
     """Samples are only known once they have been read, so `sources` makes the pass. `classes` name the labels."""
 
-    columns = None
-
     def __init__(self, data: Any, test: Any, classes: Sequence[str] | None, regression: bool) -> None:
-        self.name, self.skipped = type(getattr(data, "dataset", data)).__name__, list[str]()
+        super().__init__(type(getattr(data, "dataset", data)).__name__, test is None)
         self.loaders = [Loader.of(loader) for loader in (data, test) if loader is not None]
         self.classes, self.regression = None if classes is None else list(map(str, classes)), regression
         if (first := next(iter(self.loaders[0].batches), None)) is None:
@@ -108,7 +178,8 @@ class LoaderFeed:
         return tuple(tensor.detach().cpu() for tensor in self.first.inputs)
 
     def sources(self, store: FeatureStore) -> list[Source]:
-        if not store.has(fingerprints_of(self.first.inputs)).all():
+        keep = store.extractor.model.signature.real_tokens(self.first.inputs)
+        if not store.has(fingerprints_of(self.first.inputs, keep)).all():
             batches = sum(loader.length or 0 for loader in self.loaders)
             store.reserve(batches * len(self.first.answers) * store.bytes_per_sample())
         sources, shared = [], self.loaders[0].classes
@@ -129,7 +200,7 @@ class LoaderFeed:
             sources.append(source)
         return sources
 
-    def fill(self, *_: Any) -> None:
+    def fill(self, *_: Any, **__: Any) -> None:
         """`sources` has cached every sample."""
 
     def _pass(self, name: str, loader: Loader, store: FeatureStore) -> tuple[np.ndarray, np.ndarray]:
@@ -142,15 +213,18 @@ class LoaderFeed:
                     ids = loader.ids(seen, len(batch.answers))
                     names = batch.keywords or positional_names(entry.model, len(batch.inputs))
                     inputs = entry.signature.arrange(dict(zip(names, batch.inputs, strict=True)), ids)
-                    mine[number] = batch.answers.copy(), fingerprints_of(inputs)
-                    add(tuple(to_device(tensor, store.device) for tensor in inputs), mine[number][1], ids)
+                    keys = fingerprints_of(inputs, entry.signature.real_tokens(inputs))
+                    mine[number] = batch.answers.copy(), keys, entry.signature.lengths(inputs)
+                    add(tuple(to_device(tensor, store.device) for tensor in inputs), keys, ids)
                 seen += len(batch.answers)
                 advance(1)
         if not seen:
             raise LayerlensError(f"{name.capitalize()} gives no batches.")
         batches = ChainMap(*ranks.gather(mine))
-        answers, fingerprints = zip(*(batches[number] for number in sorted(batches)), strict=True)
-        return np.concatenate(answers), np.concatenate(fingerprints)
+        columns = zip(*(batches[number] for number in sorted(batches)), strict=True)
+        answers, fingerprints, lengths = map(np.concatenate, columns)
+        self.lengths.update(zip(fingerprints.tolist(), lengths.tolist(), strict=True))
+        return answers, fingerprints
 
 
 def thumbnails(source: Source, seed: int) -> dict[str, bytes]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from layerlens.data.corruptions import Corruption
 from layerlens.extract.extractor import Extractor
-from layerlens.extract.feeds import FileFeed, LoaderFeed
+from layerlens.extract.feeds import Feed
 from layerlens.files.access import digest
 from layerlens.files.weights import weights_hash
 from layerlens.models.adapters.base import Adapter
@@ -25,9 +25,10 @@ class Job:
     adapter: Adapter
     tapped: TappedModel
     extractor: Extractor
-    feed: FileFeed | LoaderFeed
+    feed: Feed
     run: Path
     probe: str
+    fit_to: str | None
     classifier: bool
     classes: list[str] | None
     corruptions: list[Corruption]
@@ -46,7 +47,7 @@ class Job:
             "format": FORMAT,
             "weights": weights_hash(self.tapped.entry.model),
             "taps": digest([asdict(site.tap) for site in self.tapped.sites]),
-            "preprocessing": digest(asdict(self.adapter.preprocessing)),
+            "preprocessing": digest(self.feed.settings),
             "precision": self.precision,
         }
 

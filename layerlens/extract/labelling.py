@@ -39,20 +39,20 @@ def settle_classes(
     """
     if sources[0].classes is None:
         return Labelling(list(sources), [])
+    numbers = tuple(map(str, range(outputs)))
+    if outputs and not namings and not _used(sources) and len(sources[0].classes) != outputs:
+        return Labelling([relabel(source, numbers) for source in sources], [numbers])
     if namings:
         renamed = [_respelled(source, namings) for source in sources]
         unknown = _unknown(_used(renamed), namings)
         if required or not unknown:
             return Labelling([relabel(source, namings[0], namings[1:]) for source in renamed], [tuple(namings[0])])
-        if len(unknown) < len(_used(renamed)) / 2:
+        if len(unknown) < len(_used(renamed)) / 2 and len(sources[0].classes) != outputs:
             note(f"The model has no class named {some(unknown)}, so its own classifier is not used.")
 
     classes = _shared_classes(sources)
-    numbers = tuple(map(str, range(outputs)))
     shared = [relabel(source, classes) for source in sources]
-    if namings:
-        if classes != numbers:
-            return Labelling(shared, [])
+    if namings and classes == numbers:
         return Labelling([relabel(source, namings[0], [numbers]) for source in shared], [tuple(namings[0])])
     if len(classes) == outputs:
         return Labelling(shared, _usual_orders(shared[0]))
@@ -96,7 +96,7 @@ def _shared_classes(sources: Sequence[Source]) -> Classes:
     listed = [source.classes or () for source in sources]
     if all(classes == tuple(map(str, range(len(classes)))) for classes in listed):
         return max(listed, key=len)
-    return listed[0]
+    return listed[0] or listed[-1]
 
 
 def _usual_orders(source: Source) -> list[Classes]:

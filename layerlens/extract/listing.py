@@ -13,6 +13,8 @@ from layerlens.models.adapters import load_model
 from layerlens.models.tapped import TappedModel
 from layerlens.training.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
 
+TOKENS = (128,)
+
 
 @torch.inference_mode(False)
 def list_layers(
@@ -24,16 +26,17 @@ def list_layers(
     ----------
     model : as for `extract`, or an architecture of `train`.
     taps : as for `extract`.
-    shape : that of one input sample, for a model that does not state it.
+    shape : that of one input sample, for a model that does not state it. For text it is the count of tokens.
     """
     if model in ARCHITECTURES:
         shape = shape or (3, CIFAR_SIZE, CIFAR_SIZE)
         model = build_network(str(model), 1000 if shape[-1] == IMAGENET_SIZE else 100, shape[-1])
     adapter = load_model(model, pretrained=False)
-    shape = shape or adapter.preprocessing.input_size
+    shape = shape or (TOKENS if adapter.takes_text else adapter.preprocessing.input_size)
     if not shape or min(shape) < 1:
         raise LayerlensError("Give the shape of one input sample, as in --shape 3,32,32.")
-    tapped = TappedModel(adapter, (torch.rand(1, *shape, generator=torch.Generator().manual_seed(0)),), taps)
+    noise = torch.rand(1, *shape, generator=torch.Generator().manual_seed(0))
+    tapped = TappedModel(adapter, (torch.ones_like(noise).long() if adapter.takes_text else noise,), taps)
     lineup = Lineup.of(tapped, choose_probe(None, tapped, regression=False), classifier=False)
     costs = lineup.macs([tapped.own_head(position) for position in lineup.positions[lineup.probes :]])
     return pd.DataFrame(

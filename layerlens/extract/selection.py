@@ -42,6 +42,10 @@ class Selection:
         )
         return replace(self, splits=relabelled)
 
+    def without_unlabelled_training(self) -> "Selection":
+        train = self.splits.train
+        return replace(self, splits=replace(self.splits, train=train.subset(train.labelled)))
+
     @property
     def traced(self) -> list[Source]:
         held_out, reserve = self.splits.held_out, self.splits.reserve

@@ -19,11 +19,12 @@ from layerlens.devices import CPU
 from layerlens.extract import bookkeeping
 from layerlens.extract.assembly import Assembler
 from layerlens.extract.feature_store import FeatureStore
-from layerlens.extract.head_fitting import fit_exits, require_fittable
+from layerlens.extract.head_fitting import fit_exits
 from layerlens.extract.job import Job
 from layerlens.extract.labelling import Classes, Labelling, borne_out, settle_classes
 from layerlens.extract.lineup import OWN_EXITS, Lineup
 from layerlens.extract.selection import Selection
+from layerlens.extract.teaching import LABELS, Teaching, require_fittable
 from layerlens.files.access import digest
 from layerlens.progress import note
 from layerlens.ranks import Ranks
@@ -39,22 +40,21 @@ def run_steps(job: Job, ranks: Ranks, writer: RunWriter | None) -> None:
     store = FeatureStore(job.cache_folder, job.extractor, ranks)
     labelling = _labelling(job, job.feed.sources(store))
     samples = Selection.of(labelling.sources, job.adapter.checkpoint, job.seed)
-    if job.probe != OWN_EXITS:
-        require_fittable(samples.splits.train)
     settings = bookkeeping.settings_of(job, samples)
     outdated, corruptions = ranks.agree(bookkeeping.what_is_missing(job, writer, settings) if writer else (False, []))
     if not outdated and not corruptions:
         return
 
+    teaching = Teaching.choose(job.fit_to, job.probe, samples.splits.train, has_classifier=bool(labelling.orders))
+    samples = _fitting(job, samples, teaching)
+
     # 1. Cache the features: the one pass through the model.
     _cache_features(job, store, samples, corruptions, labelling.orders)
-    if len(labelling.orders) > 1:
-        witnesses = limited(samples.splits.train, ORDER_SAMPLES, job.seed)
-        samples = samples.under(borne_out(labelling.orders, witnesses, _own_predictions(job, store, witnesses)))
+    samples = _in_the_models_order(job, store, samples, labelling.orders)
 
     # 2. Fit a head at each exit that the model has none for.
     lineup = Lineup.of(job.tapped, job.probe, classifier=bool(labelling.orders))
-    fitted = fit_exits(job, lineup, store, samples.splits.train, digest(settings, samples.hash))
+    fitted = fit_exits(job, lineup, store, samples.splits.train, teaching, digest(settings, samples.hash))
     assembler = Assembler(job, samples, store, fitted)
 
     if outdated:
@@ -78,6 +78,30 @@ def _labelling(job: Job, sources: Sequence[Source]) -> Labelling:
     return settle_classes(sources, outputs, namings, required=job.tapped.has_exits)
 
 
+def _fitting(job: Job, samples: Selection, teaching: Teaching) -> Selection:
+    """Unlabelled samples can only train a head that is fitted to the model."""
+    if job.probe == OWN_EXITS:
+        return samples
+    samples = samples.without_unlabelled_training() if teaching.fit_to == LABELS else samples
+    require_fittable(samples.splits.train, teaching)
+    return samples
+
+
+def _in_the_models_order(job: Job, store: FeatureStore, samples: Selection, orders: Sequence[Classes]) -> Selection:
+    if len(orders) < 2:
+        return samples
+    witnesses = _labelled(samples, ORDER_SAMPLES)
+    return (
+        samples.under(borne_out(orders, witnesses, _own_predictions(job, store, witnesses))) if witnesses else samples
+    )
+
+
+def _labelled(samples: Selection, count: int) -> Source:
+    """A seeded few, from the training samples if those have labels."""
+    source = samples.splits.train if samples.splits.train.labelled.any() else samples.splits.held_out
+    return limited(source.subset(source.labelled), count, samples.seed)
+
+
 def _cache_features(
     job: Job, store: FeatureStore, samples: Selection, corruptions: Sequence[Corruption], orders: Sequence[Classes]
 ) -> None:
@@ -85,8 +109,8 @@ def _cache_features(
     corrupted = [samples.tested(corruption) for corruption in corruptions]
     keys = np.concatenate([source.fingerprints for source in (splits.train, *samples.traced, *corrupted)])
     store.reserve(store.missing_bytes(keys))
-    if orders:
-        _check_classifier(job, store, limited(splits.train or splits.held_out, FIRST_SAMPLES, job.seed), orders)
+    if orders and (first := _labelled(samples, FIRST_SAMPLES)):
+        _check_classifier(job, store, first, orders)
     for title, source in (("Training", splits.train), ("Held-out", splits.held_out), ("Reserved", splits.reserve)):
         if source:
             job.feed.fill(source, f"{title} samples", store, job.batch_size)

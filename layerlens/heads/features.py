@@ -9,23 +9,25 @@ from torch import Tensor
 
 from layerlens.analysis.parallel import spans
 from layerlens.devices import resident_bytes
+from layerlens.heads.targets import Targets
 
 BLOCK_BYTES = 32 << 20
+# More would not stay in cache while they are converted.
+LOADED_TOGETHER = 32
 
 # From positions among the training samples to their features.
 ReadFeatures = Callable[[np.ndarray], Tensor]
 
 
 class Examples:
-    """Features and labels at `rows`. What passes `budget` bytes is read again for every pass."""
+    """Features and targets at `rows`. What passes `budget` bytes is read again for every pass."""
 
     def __init__(
-        self, read: ReadFeatures, labels: np.ndarray, rows: np.ndarray, device: torch.device, budget: float
+        self, read: ReadFeatures, targets: Targets, rows: np.ndarray, device: torch.device, budget: float
     ) -> None:
-        self._read, self._device, self.rows = read, device, rows
-        self.labels = torch.from_numpy(labels[rows]).to(device)
+        self._read, self._targets, self.device, self.rows = read, targets, device, rows
         self.width = read(np.zeros(1, int)).shape[1]
-        self._spans = spans(len(rows), BLOCK_BYTES // (4 * self.width))
+        self._spans = spans(len(rows), BLOCK_BYTES // (4 * (self.width + (targets.classes if targets.teacher else 0))))
         self._steps: list[Callable[[Tensor], Tensor]] = []
         self._resident = [self._load(span) for span in self._spans[: int(-(-budget // BLOCK_BYTES))]]
 
@@ -33,28 +35,39 @@ class Examples:
         return len(self.rows)
 
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
-        for index, span in enumerate(self._spans):
-            yield (self._resident[index] if index < len(self._resident) else self._load(span), self.labels[span])
+        yield from self._resident
+        yield from map(self._load, self._spans[len(self._resident) :])
 
     def transform(self, step: Callable[[Tensor], Tensor]) -> None:
         """From now on, give `step` of each block."""
         self._steps.append(step)
-        for index, block in enumerate(self._resident):
-            self._resident[index] = step(block)
+        for index, (features, targets) in enumerate(self._resident):
+            self._resident[index] = step(features), targets
 
-    def _load(self, span: slice) -> Tensor:
-        block = self._read(self.rows[span]).to(self._device)
+    def _load(self, span: slice) -> tuple[Tensor, Tensor]:
+        features = self._read(self.rows[span]).to(self.device)
         for step in self._steps:
-            block = step(block)
-        return block
+            features = step(features)
+        return features, self._targets(self.rows[span]).to(self.device)
 
 
 def examples_of(
-    read: ReadFeatures, labels: np.ndarray, parts: Sequence[np.ndarray], device: torch.device
+    read: ReadFeatures, targets: Targets, parts: Sequence[np.ndarray], device: torch.device
 ) -> list[Examples]:
     """The examples at the rows of each part. The parts share the memory by their size."""
     budget = resident_bytes(device)
-    return [Examples(read, labels, rows, device, budget * len(rows) / len(labels)) for rows in parts]
+    return [Examples(read, targets, rows, device, budget * len(rows) / len(targets)) for rows in parts]
+
+
+def resident(load: ReadFeatures, count: int) -> ReadFeatures:
+    """`load`, from memory if all `count` samples fit there."""
+    one = load(np.zeros(1, int))
+    if one.nbytes * count > resident_bytes(one.device):
+        return load
+    everything = one.new_empty(count, *one.shape[1:])
+    for rows in spans(count, LOADED_TOGETHER):
+        everything[rows] = load(np.arange(rows.start, rows.stop))
+    return lambda rows: everything.index_select(0, torch.from_numpy(rows).to(one.device))
 
 
 @torch.no_grad()

@@ -8,12 +8,14 @@ from torch import Tensor, nn
 from layerlens.files.access import Damaged, require_known_version
 from layerlens.files.arrays import read_description, write_arrays
 from layerlens.files.tensors import read_own_tensors
-from layerlens.heads.modules import BayesianHead, ConvHead, Head, LinearHead, OutputHead
+from layerlens.heads.modules import BayesianHead, ConvHead, Head, LinearHead, OutputHead, TokenHead
 
 KEY = "layerlens-heads"
 VERSION = 2
 # Version 1 calls an OutputHead `Identity`.
-KINDS = {kind.__name__: kind for kind in (LinearHead, ConvHead, BayesianHead, OutputHead)} | {"Identity": OutputHead}
+KINDS = {kind.__name__: kind for kind in (LinearHead, ConvHead, TokenHead, BayesianHead, OutputHead)} | {
+    "Identity": OutputHead
+}
 
 
 def heads_file(run: Path, probe: str) -> Path:

@@ -32,7 +32,7 @@ class Trial(NamedTuple):
 
 def fit_linear(fit: Examples, select: Examples, classes: int, seed: int) -> LinearHead:
     """The penalty is chosen on `select`, and the final probe is fitted on both."""
-    head = LinearHead(fit.width, classes).to(fit.labels.device)
+    head = LinearHead(fit.width, classes).to(fit.device)
     _standardise(head, [fit, select])
     covariance = torch.zeros(fit.width, fit.width, device=head.mean.device)
     for features, _ in fit:
@@ -92,11 +92,15 @@ def _solve(parts: Sequence[Examples], covariance: Tensor, penalty: float, start:
         weights = current_weights()
         gradient = weights * ridge
         loss = (weights * gradient).sum() / 2
-        for features, labels in (block for part in parts for block in part):
+        for features, targets in (block for part in parts for block in part):
             errors = _logits(weights, features).log_softmax(dim=0)
-            picked = (labels, torch.arange(len(labels), device=labels.device))
-            loss -= errors[picked].sum() / count
-            errors.exp_()[picked] -= 1
+            if targets.ndim == 1:
+                picked = (targets, torch.arange(len(targets), device=targets.device))
+                loss -= errors[picked].sum() / count
+                errors.exp_()[picked] -= 1
+            else:
+                loss -= (errors * targets.T).sum() / count
+                errors.exp_().sub_(targets.T)
             gradient[:, :-1].add_(matmul(errors, features), alpha=1 / count)
             gradient[:, -1] += errors.sum(dim=1) / count
         moved.grad = torch.linalg.solve_triangular(result.L, gradient.T, upper=False).T.contiguous()

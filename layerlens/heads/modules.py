@@ -2,7 +2,7 @@
 
 import copy
 from math import prod
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -14,6 +14,15 @@ from layerlens.training.msdnet import unit
 
 # Height, width and channels.
 Grid = tuple[int, int, int]
+# An empty slot's attention score, and a value below any sum of two GELUs.
+EMPTY, LOWEST = -1e4, -1.0
+
+
+class Slots(NamedTuple):
+    """A sequence's real tokens, one to a slot, or averaged into `size` slots if there are more. The rest are 0."""
+
+    size: int
+    channels: int
 
 
 def average_down(maps: Tensor, height: int, width: int) -> Tensor:
@@ -32,7 +41,7 @@ class Head(nn.Module):
     """`arguments` build it again. It reads a tap's pooled features, or its map averaged down to `grid`."""
 
     arguments: dict[str, Any]
-    grid: Grid | None = None
+    grid: Grid | Slots | None = None
     macs = 0
 
     def features(self, pooled: Tensor) -> Tensor:
@@ -130,6 +139,39 @@ class ConvHead(LinearHead):
                 geometry = (fused.padding, fused.stride, fused.dilation, fused.groups)
                 head.body[position] = onednn.Convolution(fused.weight, fused.bias, geometry, relu=True)
         return head
+
+
+class TokenHead(LinearHead):
+    """Narrows each token, mixes it with its neighbours, and pools by attention and by the maximum.
+
+    It is priced at `tokens` tokens.
+    """
+
+    grid: Slots
+
+    def __init__(self, slots: Slots, width: int, outputs: int, tokens: int) -> None:
+        super().__init__(2 * width, outputs)
+        self.grid = Slots(*slots)
+        self.arguments = {"slots": self.grid, "width": width, "outputs": outputs, "tokens": tokens}
+        self.macs += tokens * width * (self.grid.channels + 3 * width + 2)
+        self.narrow, self.mix, self.attend = (
+            nn.Linear(self.grid.channels, width),
+            nn.Linear(3 * width, width),
+            nn.Linear(width, 1),
+        )
+
+    def features(self, cells: Tensor) -> Tensor:
+        tokens = cells.unflatten(1, (-1, self.grid.channels)).float()
+        return self.pooled(tokens, tokens.abs().amax(dim=2) > 0)
+
+    def pooled(self, tokens: Tensor, filled: Tensor) -> Tensor:
+        """From tokens (samples, slots, channels), and a mask of the slots that hold one."""
+        real = filled[..., None]
+        narrow = nn.functional.gelu(self.narrow(tokens)) * real
+        padded = nn.functional.pad(narrow, (0, 0, 1, 1))
+        mixed = narrow + nn.functional.gelu(self.mix(torch.cat([padded[:, :-2], narrow, padded[:, 2:]], dim=2)))
+        attention = self.attend(mixed).masked_fill(~real, EMPTY).softmax(dim=1)
+        return torch.cat([(attention * mixed).sum(dim=1), mixed.masked_fill(~real, LOWEST).amax(dim=1)], dim=1)
 
 
 class BayesianHead(LinearHead):

@@ -14,7 +14,7 @@ PLATEAU = 3
 
 
 def fit_paper(fit: Examples, select: Examples, classes: int, seed: int) -> LinearHead:
-    head = LinearHead(fit.width, classes).to(fit.labels.device)
+    head = LinearHead(fit.width, classes).to(fit.device)
     weights = torch.nn.ParameterList(map(torch.zeros_like, (head.weight, head.bias)))
     optimizer = torch.optim.SGD(weights, lr=0.1, momentum=0.9, nesterov=True, weight_decay=1e-4)
     schedule = torch.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.1, patience=PLATEAU)

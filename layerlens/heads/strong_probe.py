@@ -1,48 +1,48 @@
 """Strong heads: small convolutional networks, trained on cached grids of the frozen backbone's early maps."""
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from layerlens.devices import has_fast_bfloat16, resident_bytes
-from layerlens.heads.features import ReadFeatures, usable_scale
+from layerlens.devices import has_fast_bfloat16
+from layerlens.heads.features import ReadFeatures, resident, usable_scale
 from layerlens.heads.modules import ConvHead, Grid
+from layerlens.heads.targets import Targets
 from layerlens.training.recipes import Recipe
 
 # The widest head that costs at most this share of the model.
 CHANNELS, HEAD_SHARE = (128, 96, 64, 48, 32), 0.01
 RECIPE = Recipe("muon", "triangle", 0.02, 0.2, batch_size=128, epochs=10, shift=1, reserve=0.0)
 MIN_STEPS = 200
-# More would not stay in cache while they are standardised.
-LOADED_TOGETHER = 32
 DROPOUT, PATCH, SMOOTHING = 0.1, 0.4, 0.1
 
 
 def fit_strong(
-    read: ReadFeatures, labels: np.ndarray, classes: int, grid: Grid, model_macs: float, device: torch.device, seed: int
+    read: ReadFeatures, targets: Targets, grid: Grid, model_macs: float, device: torch.device, seed: int
 ) -> ConvHead:
     random = np.random.default_rng(seed)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(seed)
         for channels in CHANNELS:
-            if (head := ConvHead(grid, channels, classes)).macs <= HEAD_SHARE * model_macs:
+            if (head := ConvHead(grid, channels, targets.classes)).macs <= HEAD_SHARE * model_macs:
                 break
     head = head.to(device=device, memory_format=torch.channels_last).requires_grad_(True)  # type: ignore[call-overload]
     dtype = torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
-    cells = read(np.sort(random.permutation(len(labels))[:256])).float().view(-1, grid[2]).to(device)
+    cells = read(np.sort(random.permutation(len(targets))[:256])).float().view(-1, grid[2]).to(device)
     mean, scale = cells.mean(dim=0), usable_scale(cells.std(dim=0), cells.mean(dim=0))
 
     def standardised(rows: np.ndarray) -> Tensor:
         return read(rows).to(device).float().view(len(rows), *grid).sub_(mean).div_(scale).to(dtype)
 
-    batch_of = _resident(standardised, len(labels))
-    targets, optimizer = torch.from_numpy(labels).to(device), RECIPE.make_optimizer(head)
-    per_epoch = -(-len(labels) // RECIPE.batch_size)
+    batch_of = resident(standardised, len(targets))
+    optimizer = RECIPE.make_optimizer(head)
+    # A teacher's answers are smooth already.
+    smoothing = 0 if targets.teacher else SMOOTHING
+    per_epoch = -(-len(targets) // RECIPE.batch_size)
     epochs = max(RECIPE.epochs, min(-(-MIN_STEPS // per_epoch), 4 * RECIPE.epochs))
-    batches = (rows for _ in range(epochs) for rows in np.array_split(random.permutation(len(labels)), per_epoch))
+    batches = (rows for _ in range(epochs) for rows in np.array_split(random.permutation(len(targets)), per_epoch))
     for step, rows in enumerate(batches):
         for group in optimizer.param_groups:
             group["lr"] = RECIPE.rate_at((step + 0.5) / (epochs * per_epoch))
@@ -52,22 +52,11 @@ def fit_strong(
                 features = head.pooled(_augmented(batch_of(rows), random))
             logits = nn.functional.linear(features.float(), head.weight, head.bias)
             optimizer.zero_grad()
-            nn.functional.cross_entropy(logits, targets[rows], label_smoothing=SMOOTHING).backward()
+            nn.functional.cross_entropy(logits, targets(rows).to(device), label_smoothing=smoothing).backward()
         optimizer.step()
     optimizer.zero_grad()
     _absorb_standardisation(head.requires_grad_(False).eval(), mean, scale)
     return head
-
-
-def _resident(load: Callable[[np.ndarray], Tensor], count: int) -> Callable[[np.ndarray], Tensor]:
-    """`load`, from memory if all the samples fit there."""
-    one = load(np.zeros(1, int))
-    if one.nbytes * count > resident_bytes(one.device):
-        return load
-    everything = one.new_empty(count, *one.shape[1:])
-    for rows in np.array_split(np.arange(count), -(-count // LOADED_TOGETHER)):
-        everything[rows[0] : rows[-1] + 1] = load(rows)
-    return lambda rows: everything.index_select(0, torch.from_numpy(rows).to(one.device))
 
 
 def _augmented(grids: Tensor, random: np.random.Generator) -> Tensor:

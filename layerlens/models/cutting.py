@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, fx, nn
-from torch.fx.experimental.symbolic_shapes import free_symbols
+from torch.fx.experimental.symbolic_shapes import free_symbols, is_concrete_int
 
 from layerlens.models.dataflow import assign_stages
 from layerlens.models.entry import Tap
@@ -25,28 +25,34 @@ class Stage:
     """`body` takes the live values from one tap to the next. `branch` gives the tapped tensor from them.
 
     `roles` are those of the values that `body` returns. With a None among them, the batch cannot be divided there.
+    `pads` has what each is padded with, if they are all sequences that can be given another length.
     """
 
     body: fx.GraphModule
     branch: fx.GraphModule
     roles: list[Role]
+    pads: list[int] | None
 
 
 def cut(graph: Graph, taps: Sequence[Tap]) -> list[Stage]:
     """One stage per tap. A node that only one tap needs, like an exit's own convolution, is in its branch."""
     tapped = [graph.nodes[tap] for tap in taps]
     needed_by = _needed_by(graph, tapped)
-    work = [node for node, mask in needed_by.items() if mask.any()]
+    from_data = _computed_from(graph, graph.inputs)
+    # So that sequences can change their length between stages, each stage makes its own masks from the inputs.
+    remade = _masks_and_sizes(graph) if graph.signature.pads else set()
+    work = [node for node, mask in needed_by.items() if mask.any() and node not in remade]
     stage_of, private = assign_stages(np.array([needed_by[node] for node in work]).reshape(-1, len(taps)))
-    from_data = _computed_from_data(graph)
     stages, live, waiting = [], list(graph.inputs), set(work)
     for position, tap in enumerate(tapped):
         body = [work[at] for at in np.flatnonzero((stage_of == position) & ~private)]
         branch = [work[at] for at in np.flatnonzero((stage_of == position) & private)]
         waiting -= set(body)
-        after = [node for node in (*live, *body) if node in tapped[position:] or waiting & node.users.keys()]
+        kept = {*tapped[position:], *(graph.inputs if remade else ())}
+        after = [node for node in (*live, *body) if node in kept or waiting & node.users.keys()]
         roles = [_role(node, graph, node in from_data) for node in after]
-        stages.append(Stage(_module(graph, live, body, tuple(after)), _module(graph, after, branch, tap), roles))
+        modules = _module(graph, live, body, tuple(after)), _module(graph, after, branch, tap)
+        stages.append(Stage(*modules, roles, _pads(after, graph)))
         waiting -= set(branch)
         live = after
     return stages
@@ -66,8 +72,39 @@ def _needed_by(graph: Graph, tapped: list[fx.Node]) -> dict[fx.Node, np.ndarray]
     return needed
 
 
-def _computed_from_data(graph: Graph) -> set[fx.Node]:
-    found = set(graph.inputs)
+def _masks_and_sizes(graph: Graph) -> set[fx.Node]:
+    """The operations that need no more than the inputs' sizes and the inputs other than the tokens."""
+    tokens = graph.inputs[graph.signature.main]
+    from_tokens, found = _computed_from(graph, [tokens]), set[fx.Node]()
+    for node in graph.graph.nodes:
+        sources = [each for each in node.all_input_nodes if each.op.startswith("call")]
+        if node.op == "call_function" and node not in from_tokens and found.issuperset(sources):
+            found.add(node)
+    return found
+
+
+def _pads(live: Sequence[fx.Node], graph: Graph) -> list[int] | None:
+    if graph.signature.pads is None:
+        return None
+    pad_of = dict(zip(graph.inputs, graph.signature.pads, strict=True))
+    sizes = {str(node.meta["val"].shape[:2]) for node in graph.inputs}
+
+    def holds_tokens(value: Any) -> bool:
+        return (
+            isinstance(value, Tensor)
+            and value.ndim == 3
+            and str(value.shape[:2]) in sizes
+            and is_concrete_int(value.shape[2])
+        )
+
+    if all(node in pad_of or holds_tokens(node.meta.get("val")) for node in live):
+        return [pad_of.get(node, 0) for node in live]
+    return None
+
+
+def _computed_from(graph: Graph, inputs: Sequence[fx.Node]) -> set[fx.Node]:
+    """What depends on the values of `inputs`, and not just on their sizes."""
+    found = set(inputs)
     for node in graph.graph.nodes:
         if not isinstance(node.meta.get("val"), torch.SymInt) and found.intersection(node.all_input_nodes):
             found.add(node)
@@ -100,10 +137,13 @@ def _module(source: Graph, inputs: Sequence[fx.Node], work: Sequence[fx.Node], r
         placeholder.meta["val"] = node.meta.get("val")
 
     def copy_of(node: fx.Node) -> fx.Node:
-        return graph.node_copy(node) if node.op == "get_attr" else copies[node]
+        """Constants, and what every stage makes for itself, are copied where they are first needed."""
+        if node not in copies:
+            copies[node] = graph.node_copy(node, copy_of)
+        return copies[node]
 
     for node in work:
-        copies[node] = graph.node_copy(node, copy_of)
+        copy_of(node)
     graph.output(fx.map_arg(result, copy_of))
     used = {
         node.target: source.constants[node.target] for node in graph.nodes if node.op in ("get_attr", "call_module")

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 from layerlens.data.images import Preprocessing
+from layerlens.data.tokens import Tokenizing
 from layerlens.errors import LayerlensError
 from layerlens.files.access import read_document, write_document
 from layerlens.models.adapters.base import Origin
@@ -33,6 +34,7 @@ class Description:
     weights: str
     signature: Signature
     preprocessing: Preprocessing | None
+    tokenizing: Tokenizing | None
     columns: list[str] | None
     precision: str
     activation_bytes: int
@@ -58,6 +60,7 @@ class Description:
         fields["origin"] = stored["origin"] and Origin(**stored["origin"])
         fields["signature"] = _signature(stored["signature"], token_mask)
         fields["preprocessing"] = stored["preprocessing"] and Preprocessing.from_config(stored["preprocessing"])
+        fields["tokenizing"] = stored["tokenizing"] and Tokenizing(**_with_tuples(stored["tokenizing"]))
         fields["sites"] = [
             Site(site["name"], Tap(**_with_tuples(site["tap"])), Layout(**_with_tuples(site["layout"])))
             for site in stored["sites"]
@@ -70,9 +73,9 @@ def _signature(stored: dict[str, Any], token_mask: TokenMask | None) -> Signatur
     if stored["token_mask"] == OWN_FUNCTION and token_mask is None:
         raise LayerlensError("This run was made with token_mask=. Pass the same function here.")
     inputs = tuple(Input(**each) for each in stored["inputs"])
-    return Signature(
-        inputs, stored["by_name"], token_mask or (stored["token_mask"] and Padding(**stored["token_mask"]))
-    )
+    mask = token_mask or (stored["token_mask"] and Padding(**stored["token_mask"]))
+    pads = stored["pads"] and tuple(stored["pads"])
+    return Signature(inputs, stored["by_name"], mask, stored["options"], stored["output"], pads)
 
 
 def _with_tuples(stored: dict[str, Any]) -> dict[str, Any]:

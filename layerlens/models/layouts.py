@@ -8,12 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from layerlens.errors import LayerlensError
-from layerlens.heads.modules import Grid, average_down
+from layerlens.heads.modules import Grid, Slots, average_down
 from layerlens.models.adapters.base import Adapter
 from layerlens.models.entry import Tap, copied, follow, tensor_paths
 from layerlens.models.survey import CHANNELS_FIRST, Survey
 
-SEGMENTS = 8
 CLEARLY = 1.5
 HALF_MAX = torch.finfo(torch.float16).max
 
@@ -31,8 +30,12 @@ class Layout:
 
     @property
     def plane(self) -> tuple[int, ...] | None:
-        """The height and width of the map: of its patches for an image's tokens, one row for other sequences."""
-        return {2: self.patches or (1, SEGMENTS), 3: self.shape[1:]}.get(len(self.shape))
+        """The height and width of the map, or of the patches that its tokens are."""
+        return self.shape[1:] if len(self.shape) == 3 else self.patches
+
+    @property
+    def is_sequence(self) -> bool:
+        return len(self.shape) == 2 and not self.patches
 
     def pool(self, tensor: Tensor, keep: Tensor | None = None) -> Tensor:
         """A new float32 tensor (samples, channels). `keep` (samples, tokens) is False at padding."""
@@ -45,18 +48,23 @@ class Layout:
             return arranged[:, :, self.prefix :].mean(tuple(range(2, arranged.ndim)), dtype=torch.float32)
         return self._segment_means(arranged, keep, 1)[..., 0]
 
-    def to_grid(self, tensor: Tensor, grid: Grid, keep: Tensor | None = None) -> Tensor:
+    def to_grid(self, tensor: Tensor, grid: Grid | Slots, keep: Tensor | None = None) -> Tensor:
         """The map averaged down to `grid`, flattened, in float16."""
         arranged = tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
+        if isinstance(grid, Slots):
+            # Slots that no sample of the batch fills are left off.
+            tokens = self._segment_means(arranged, keep, min(grid.size, arranged.shape[2]), spread=False)
+            return tokens.transpose(1, 2).half().clamp(-HALF_MAX, HALF_MAX).flatten(1)
         if self.patches:
             arranged = arranged[:, :, self.prefix :].unflatten(2, self.patches)
         elif arranged.ndim == 3:
+            # As the strong heads of version 1 read a sequence.
             arranged = self._segment_means(arranged, keep, grid[1])[:, :, None]
         coarse = average_down(arranged, grid[0], grid[1]).permute(0, 2, 3, 1)
         return coarse.half().clamp(-HALF_MAX, HALF_MAX).flatten(1)
 
-    def _segment_means(self, arranged: Tensor, keep: Tensor | None, count: int) -> Tensor:
-        """Means over `count` equal stretches of each sample's real tokens."""
+    def _segment_means(self, arranged: Tensor, keep: Tensor | None, count: int, spread: bool = True) -> Tensor:
+        """Means over `count` equal stretches of each sample's real tokens. Fewer tokens are `spread`, or come first."""
         keep = torch.ones_like(arranged[:, 0], dtype=torch.bool) if keep is None else keep
         if (added := arranged.shape[2] - keep.shape[1]) < 0:
             raise LayerlensError(
@@ -65,7 +73,7 @@ class Layout:
             )
         # Tokens that the model adds, such as a class token, come first and are never padding.
         keep = nn.functional.pad(keep, (added, 0), value=True)
-        segment = (keep.cumsum(dim=1) - 1) * count // keep.sum(dim=1, keepdim=True).clamp(min=1)
+        segment = (keep.cumsum(dim=1) - 1) * count // keep.sum(dim=1, keepdim=True).clamp(min=1 if spread else count)
         member = keep[..., None] & (segment[..., None] == torch.arange(count, device=keep.device))
         with torch.autocast(arranged.device.type, enabled=False):
             return arranged.float().masked_fill(~keep[:, None], 0) @ (member / member.sum(1, keepdim=True).clamp(min=1))

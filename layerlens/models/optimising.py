@@ -27,7 +27,7 @@ def optimise(module: fx.GraphModule, dtype: torch.dtype, use_onednn: bool) -> No
         elif node.target is aten.conv2d.default:
             _pack_convolution(node, weight, bias)
         else:
-            _replace_by(node, onednn.Linear(weight, bias), node.args[0])
+            _pack_linear(node, weight, bias)
     for node in module.graph.find_nodes(op="get_attr"):
         if not node.users:
             module.graph.erase_node(node)
@@ -92,6 +92,14 @@ def _with_batch_norm(node: fx.Node, weight: Tensor, bias: Tensor | None) -> tupl
     weight, bias = fuse_conv_bn_weights(weight, bias, mean, variance, _arguments(norm)["eps"], scale, shift)
     _absorb(node, norm)
     return weight.detach(), bias.detach()
+
+
+def _pack_linear(node: fx.Node, weight: Tensor, bias: Tensor | None) -> None:
+    approximation = None
+    if gelu := _only_user(node, aten.gelu.default):
+        approximation = _arguments(gelu)["approximate"]
+        _absorb(node, gelu)
+    _replace_by(node, onednn.Linear(weight, bias, approximation), node.args[0])
 
 
 def _pack_convolution(node: fx.Node, weight: Tensor, bias: Tensor | None) -> None:

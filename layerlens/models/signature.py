@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -14,6 +14,8 @@ from layerlens.errors import LayerlensError, some
 Inputs = tuple[Tensor, ...]
 # From a batch's inputs to a (samples, tokens) mask that is True at real tokens.
 TokenMask = Callable[..., Tensor]
+# A traced model takes a size of 1 for a special case.
+SHORTEST = 2
 
 
 @dataclass(frozen=True)
@@ -41,9 +43,17 @@ def looks_like_mask(name: str, tensor: Tensor) -> bool:
 
 @dataclass(frozen=True)
 class Signature:
+    """`options` are constant arguments. `output` is the key of the one output that counts, if there are others.
+
+    `pads` has each input's value at padding, for a model whose sequences may be given any amount of it.
+    """
+
     inputs: tuple[Input, ...]
     by_name: bool = False
     token_mask: TokenMask | None = None
+    options: dict[str, Any] = field(default_factory=dict)
+    output: str | None = None
+    pads: tuple[int, ...] | None = None
 
     @classmethod
     def of(
@@ -68,10 +78,23 @@ class Signature:
         return int(len(self.inputs) > 1 and "mask" in self.inputs[0].name)
 
     def call(self, model: nn.Module, inputs: Inputs) -> Any:
-        return model(**dict(zip(self.names, inputs, strict=True))) if self.by_name else model(*inputs)
+        named = dict(zip(self.names, inputs, strict=True))
+        result = model(**named, **self.options) if self.by_name else model(*inputs, **self.options)
+        return result if self.output is None else result[self.output]
 
     def real_tokens(self, inputs: Inputs) -> Tensor | None:
         return None if self.token_mask is None else self.token_mask(*inputs).bool()
+
+    def lengths(self, inputs: Inputs) -> np.ndarray:
+        real = self.real_tokens(inputs)
+        return np.ones(len(inputs[0]), int) if real is None else real.sum(dim=1).cpu().numpy()
+
+    def padded_to(self, length: int, inputs: Inputs) -> Inputs:
+        return tuple(resized(tensor, length, pad) for tensor, pad in zip(inputs, self.pads or (), strict=True))
+
+    def trimmed(self, inputs: Inputs) -> Inputs:
+        """Without the padding that no sample needs."""
+        return self.padded_to(int(self.lengths(inputs).max(initial=SHORTEST)), inputs)
 
     def arrange(self, named: Mapping[str, Any], ids: np.ndarray | range) -> Inputs:
         """The inputs in their order and types. What the model would answer wrongly is refused, by its sample's id."""
@@ -86,7 +109,19 @@ class Signature:
                 _refuse_any(broken.reshape(len(ids), -1).any(dim=1), ids, f"has NaN or infinity in `{name}`")
         if (real := self.real_tokens(inputs)) is not None:
             _refuse_any(~real.any(dim=1), ids, "is all padding, with no real token")
-        return inputs
+        if real is None or self.pads is None:
+            return inputs
+        # Padding goes to the right, where it shifts no token's position.
+        order = (~real).to(torch.uint8).argsort(dim=1, stable=True)
+        moved = [tensor.masked_fill(~real, pad).gather(1, order) for tensor, pad in zip(inputs, self.pads, strict=True)]
+        return self.trimmed(tuple(moved))
+
+
+def resized(tensor: Tensor, length: int, pad: int) -> Tensor:
+    """Cut or padded to `length` along its second axis."""
+    if length <= tensor.shape[1]:
+        return tensor[:, :length]
+    return nn.functional.pad(tensor, (0, 0) * (tensor.ndim - 2) + (0, length - tensor.shape[1]), value=pad)
 
 
 def positional_names(model: nn.Module, count: int) -> list[str]:

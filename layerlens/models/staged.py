@@ -21,6 +21,8 @@ from layerlens.progress import note
 
 TOLERANCE = 1e-3
 EXAMPLE_SAMPLES = 3
+# A graph that takes these, and a longer sequence, takes all between.
+SHORT_LENGTHS = (2, 3, 4, 5, 8, 9)
 
 
 class CannotCut(LayerlensError):
@@ -53,6 +55,7 @@ class StagedModel:
         self.is_optimised = True
         self._cuts: list[tuple[Graph, list[Stage]]] = []
         self._by_sizes: dict[tuple[torch.Size, ...], list[Stage]] = {}
+        self._for_any_length: list[Stage] | None = None
         self._cutting = threading.Lock()
         try:
             self._cut(self.example, graph)
@@ -73,6 +76,10 @@ class StagedModel:
                 fitting = [stages for graph, stages in self._cuts if graph.takes(inputs)]
                 self._by_sizes[sizes] = fitting[0] if fitting else self._cut(inputs)
         return self._by_sizes[sizes]
+
+    def mixes_lengths(self, stages: list[Stage]) -> bool:
+        """Whether the samples that wait for any of these stages may be given another length."""
+        return stages is self._for_any_length
 
     @contextmanager
     def running(self) -> Iterator[None]:
@@ -117,6 +124,9 @@ class StagedModel:
             raise CannotCut(_first_line(error)) from error
         if (self.dtype, self.device) != (torch.float32, CPU):
             stages = self._build(graph, self.dtype, self.device)
+        if self.signature.pads and not self._cuts and all(stage.pads for stage in stages[:-1]):
+            fits_all = all(graph.takes(self.signature.padded_to(length, inputs)) for length in SHORT_LENGTHS)
+            self._for_any_length = stages if fits_all else None
         self._cuts.append((graph, stages))
         return stages
 

@@ -13,6 +13,7 @@ from layerlens.models.adapters.base import Adapter
 from layerlens.models.entry import Entry, Tap, copied
 from layerlens.models.exits import Site
 from layerlens.models.layouts import find_layout
+from layerlens.models.reference import is_close
 from layerlens.models.signature import Inputs, Signature
 from layerlens.models.survey import Survey
 from layerlens.models.taps import choose_taps, exit_taps, final_features, linear_before
@@ -33,7 +34,9 @@ class TappedModel:
         names: str | Sequence[str] | None = None,
         signature: Signature | None = None,
     ) -> None:
-        self.entry = Entry(adapter.module, signature or Signature.of(adapter.module, example), example)
+        self.entry = Entry(adapter.module, signature or adapter.signature(example, None, None), example)
+        if self.entry.signature.pads:
+            _check_padding(self.entry, copied(example, 2))
         survey, larger = Survey(self.entry, copied(example, 2)), Survey(self.entry, copied(example, 3))
         names = [name.strip() for name in names.split(",")] if isinstance(names, str) else names
         self.has_exits = names is None and len(survey.outputs) > 1
@@ -46,7 +49,9 @@ class TappedModel:
         self.end = Tap("output", f"outputs.{len(taps) - 1}") if self.has_exits else survey.end
         shape = larger.seen(self.end).shape
         # How many numbers the model gives per sample, or 0 if it gives no such list.
-        self.width = prod(shape[1:]) if shape[:1] == (larger.batch,) and set(shape[2:]) <= {1} else 0
+        self.width = (
+            prod(shape[1:]) if adapter.classifies and shape[:1] == (larger.batch,) and set(shape[2:]) <= {1} else 0
+        )
         ends_in_classifier = (
             self.has_exits or taps[-1].module == self.end.module or taps[-1] == linear_before(survey, taps[-1].name)
         )
@@ -79,6 +84,16 @@ class TappedModel:
     def macs(self, positions: Sequence[int]) -> tuple[np.ndarray, np.ndarray]:
         """Per sample, for the model cut at these of its taps: each stage's, and the work that only its tap needs."""
         return np.diff(np.cumsum(self._stage_macs)[list(positions)], prepend=0), self._branch_macs[list(positions)]
+
+
+def _check_padding(entry: Entry, inputs: Inputs) -> None:
+    end = [Tap("output", "outputs.0")]
+    (plain,), (padded,) = (
+        entry.tapped(end, entry.signature.padded_to(inputs[0].shape[1] + more, inputs)) for more in (0, 3)
+    )
+    # Of a sequence, only the first token is sure to be real.
+    if not (is_close(padded[:, 0], plain[:, 0]) if plain.ndim == 3 else is_close(padded, plain)):
+        raise LayerlensError("The model's answer changes with the padding after a text, so texts cannot share a batch.")
 
 
 def _check_exits(outputs: list[Tensor], samples: int, deepest: list[int]) -> None:

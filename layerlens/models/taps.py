@@ -21,7 +21,7 @@ def choose_taps(survey: Survey, adapter: Adapter, names: Sequence[str] | None) -
         if (anchors := adapter.anchors(repeats=True)) is None:
             raise LayerlensError("The paper has anchors for ResNet-18 and for bottleneck ResNets only. Drop --taps.")
         return [_named(survey, name) for name in anchors]
-    names = names or adapter.anchors(repeats=False) or _spread(survey)
+    names = names or adapter.default_taps() or _spread(survey)
     taps = [_named(survey, name) for name in dict.fromkeys(names)]
     finished = {call.name: position for position, call in enumerate(survey.calls)}
     return sorted(taps, key=lambda tap: finished[tap.module])

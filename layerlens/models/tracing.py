@@ -52,6 +52,7 @@ class Graph:
             elif node.target is aten.view.default:
                 # A view that suits contiguous tensors can fail on channels-last ones.
                 node.target = aten.reshape.default
+        self.signature = entry.signature
         self._shapes = [node.meta["val"].shape for node in self.inputs]
         self._batch = len(example[0])
 

@@ -1,19 +1,19 @@
 """`bench`: the clock time of a policy, the full model and the best plain cut, taking turns on the same inputs."""
 
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
 from time import perf_counter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
-import torch
-from torch import Tensor
 
-from layerlens.analysis.inputs import UNLABELLED
+from layerlens.analysis.inputs import UNLABELLED, find_labels, label_lookup
 from layerlens.analysis.parallel import spans
 from layerlens.data.classes import relabel
+from layerlens.data.loaders import Batch, Loader, as_batch, as_source
 from layerlens.data.source import Source
 from layerlens.data.splits import limited
 from layerlens.devices import describe, synchronise
@@ -22,21 +22,34 @@ from layerlens.planning.policy import planned_for
 from layerlens.planning.scoring import mean_cost
 from layerlens.progress import note, progress
 from layerlens.runtime.deciders import Certified, PlainCut
+from layerlens.runtime.inputs import as_given, batches_of, open_inputs
 from layerlens.runtime.model import EarlyExitModel, Prediction
-from layerlens.runtime.prediction import inputs_of, open_inputs
 from layerlens.tables.certificate import best_plain_cut
 from layerlens.trace import Trace, load
 from layerlens.trace.folder.derived import locked
 from layerlens.trace.folder.latency import replace_latency
 from layerlens.trace.full_model import full_model_words, with_classifier
 
-TURN_BYTES, MAX_TURN = 300 << 20, 1024
+TURN_BYTES, MAX_TURN = 300 << 20, 2048
 SHORT_TURN_SECONDS = 1
 LATENCY_SAMPLES = 200
 
 
+class _Samples(NamedTuple):
+    """`batches` is gone through once. `singles` are batches of one, for the latency."""
+
+    labels: np.ndarray
+    batches: Iterable[Batch]
+    singles: list[Any]
+
+
 def bench(
-    model: EarlyExitModel, data: str | Path, *, limit: int | None = None, label: str | None = None
+    model: EarlyExitModel,
+    data: Any,
+    *,
+    limit: int | None = None,
+    label: str | None = None,
+    text: str | Sequence[str] = (),
 ) -> dict[str, Any]:
     """Time a policy. Decoding is left out: it is the same for the full model and the plain cut.
 
@@ -45,50 +58,84 @@ def bench(
     Parameters
     ----------
     model : from `layerlens.runtime.load`, of a whole run.
-    data : a path. If it has the run's `test` samples, only those are used.
-    limit : take a seeded this many samples.
+    data : a path or a loader. If a path has the run's `test` samples, only those are used.
+    limit : take a seeded this many samples, or the first batches of a loader.
     label : the column of a table that holds the classes, if that is not evident.
+    text : the column or two that hold the text, if they are not the run's.
 
     Returns
     -------
-    Speed-ups, and the accuracy, throughput and latency of the policy, the `full_` model and the plain `cut_`.
+    Speed-ups, and the accuracy, agreement and speed of the policy, the `full_` model and the plain `cut_`.
     """
     trace, decider = load(model.parts.run), model.decider
     if not isinstance(trace, Trace) or trace.id != model.description.trace:
         raise LayerlensError(f"{model.parts.run} has changed since the model was loaded. Load it again.")
-    source = limited(_tested(model, trace, open_inputs(model, data, label)), limit, seed=0)
+    samples = (
+        _from_path(model, trace, open_inputs(model, data, label, text), limit)
+        if isinstance(data, str | Path)
+        else _from_loader(trace, data, limit)
+    )
     policy, whole = decider.policy if isinstance(decider, Certified) else None, with_classifier(trace)
     full, cut = len(whole.layers) - 1, best_plain_cut(whole, policy or decider.exits(trace, "cal"))
     models = {"": model}
     for prefix, layer in (("full_", full), ("cut_", cut)):
         if layer is not None:
             models[prefix] = EarlyExitModel(model.parts, PlainCut(layer), model.device, model.batch_size)
-    seconds, answers = _throughput(models, source)
-    latencies = _latency(models, limited(source, LATENCY_SAMPLES, seed=0))
-    costs = whole.costs_in()
+    seconds, answers = _throughput(models, samples)
+    latencies = _latency(models, samples.singles)
+    costs, lengths = whole.costs_in(), None if trace.lengths is None else trace.lengths[trace.rows("test")]
     result: dict[str, Any] = {
         "policy": decider.name,
         "threshold": decider.threshold,
         "setting": decider.setting,
         "speedup": seconds["full_"] / seconds[""],
-        "predicted_speedup": costs.cut_at(full) / mean_cost(costs, decider.layers, decider.exits(trace, "test")),
+        "predicted_speedup": costs.cut_at(full)
+        / mean_cost(costs, decider.layers, decider.exits(trace, "test"), lengths),
         "latency_speedup": float(latencies["full_"].mean() / latencies[""].mean()),
         "full_model": full_model_words(trace),
         "cut_layer": cut,
     }
     for prefix in models:
-        right, milliseconds = (answers[prefix] == source.labels)[source.labelled], 1000 * latencies[prefix]
+        right, milliseconds = (answers[prefix] == samples.labels)[samples.labels >= 0], 1000 * latencies[prefix]
         result[f"{prefix}accuracy"] = float(right.mean()) if len(right) else None
-        result[f"{prefix}throughput"] = len(source) / seconds[prefix]
+        result[f"{prefix}agreement"] = float((answers[prefix] == answers["full_"]).mean())
+        result[f"{prefix}throughput"] = len(samples.labels) / seconds[prefix]
         result[f"{prefix}latency_mean_ms"] = float(milliseconds.mean())
         result[f"{prefix}latency_median_ms"] = float(np.median(milliseconds))
         result[f"{prefix}latency_p95_ms"] = float(np.quantile(milliseconds, 0.95))
-    result |= {"samples": len(source), "batch_size": model.batch_size, "device": describe(model.device)}
+    result |= {"samples": len(samples.labels), "batch_size": model.batch_size, "device": describe(model.device)}
     with locked(model.parts.run):
         if policy in (None, planned_for(trace)):
             setting = {key: result[key] for key in ("policy", "threshold", "setting")}
             replace_latency(model.parts.run, model.description.trace, setting, result)
     return result
+
+
+def _from_path(model: EarlyExitModel, trace: Trace, source: Source, limit: int | None) -> _Samples:
+    source = limited(_tested(model, trace, source), limit, seed=0)
+    return _Samples(
+        source.labels, batches_of(model, source), _singles(batches_of(model, limited(source, LATENCY_SAMPLES, seed=0)))
+    )
+
+
+def _from_loader(trace: Trace, data: Any, limit: int | None) -> _Samples:
+    loader, batches, count = Loader.of(data), [], 0
+    for batch in map(as_batch, loader.batches):
+        batches.append(batch)
+        count += len(batch.answers)
+        if limit and count >= limit:
+            break
+    if not count:
+        raise LayerlensError("The data loader gives no batches.")
+    answers, rows = np.concatenate([batch.answers for batch in batches]), np.arange(count)
+    source = as_source("the data loader", rows, answers, rows, loader.classes, regression=False)
+    is_named = loader.classes and None not in find_labels(loader.classes, label_lookup(trace.classes))
+    return _Samples((relabel(source, trace.classes) if is_named else source).labels, batches, _singles(batches))
+
+
+def _singles(batches: Iterable[Batch]) -> list[Any]:
+    rows = (as_given(batch, np.s_[row : row + 1]) for batch in batches for row in range(len(batch.answers)))
+    return list(islice(rows, LATENCY_SAMPLES))
 
 
 def _tested(model: EarlyExitModel, trace: Trace, source: Source) -> Source:
@@ -108,39 +155,51 @@ def _tested(model: EarlyExitModel, trace: Trace, source: Source) -> Source:
     return source
 
 
-def _timed(model: EarlyExitModel, inputs: Tensor) -> tuple[float, Prediction]:
+def _timed(model: EarlyExitModel, batches: Sequence[Any]) -> tuple[float, Prediction]:
     synchronise(model.device)
     started = perf_counter()
-    prediction = model(inputs)  # It ends by copying to the CPU, which waits for the device.
+    prediction = model.stream(batches)  # It ends by copying to the CPU, which waits for the device.
     return perf_counter() - started, prediction
 
 
-def _throughput(models: dict[str, EarlyExitModel], source: Source) -> tuple[dict[str, float], dict[str, np.ndarray]]:
-    first = next(inputs_of(models[""], source))
-    for model in models.values():
-        model(first)
-    seconds, answers = dict.fromkeys(models, 0.0), {name: np.empty(len(source), int) for name in models}
-    with progress("Throughput", len(source), "samples") as advance:
-        for turn, rows in enumerate(spans(len(source), min(MAX_TURN, TURN_BYTES // first[0].nbytes))):
-            inputs = torch.cat(list(inputs_of(models[""], source.subset(rows))))
-            for name in np.roll(list(models), turn).tolist():
-                elapsed, prediction = _timed(models[name], inputs)
+def _turns(batches: Iterable[Batch]) -> Iterator[list[Any]]:
+    """As many batches as are worth holding in memory together."""
+    turn, count, size = [], 0, 0
+    for batch in batches:
+        turn.append(as_given(batch))
+        count, size = count + len(batch.answers), size + sum(tensor.nbytes for tensor in batch.inputs)
+        if count >= MAX_TURN or size >= TURN_BYTES:
+            yield turn
+            turn, count, size = [], 0, 0
+    if turn:
+        yield turn
+
+
+def _throughput(models: dict[str, EarlyExitModel], samples: _Samples) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+    seconds = dict.fromkeys(models, 0.0)
+    answers: dict[str, list[np.ndarray]] = {name: [] for name in models}
+    with progress("Throughput", len(samples.labels), "samples") as advance:
+        for number, turn in enumerate(_turns(samples.batches)):
+            for name in np.roll(list(models), number).tolist():
+                if number == 0:
+                    models[name].stream(turn[:1])
+                elapsed, prediction = _timed(models[name], turn)
                 if elapsed < SHORT_TURN_SECONDS:
                     # Preparing kernels for a new size of last batch, which happens once, would dominate it.
-                    elapsed, prediction = _timed(models[name], inputs)
+                    elapsed, prediction = _timed(models[name], turn)
                 seconds[name] += elapsed
-                answers[name][rows] = prediction.prediction.numpy()
-            advance(len(inputs))
-    return seconds, answers
+                answers[name].append(prediction.prediction.numpy())
+            advance(len(prediction.prediction))
+    return seconds, {name: np.concatenate(parts) for name, parts in answers.items()}
 
 
-def _latency(models: dict[str, EarlyExitModel], source: Source) -> dict[str, np.ndarray]:
-    samples = [sample for batch in inputs_of(models[""], source) for sample in batch.split(1)]
+def _latency(models: dict[str, EarlyExitModel], singles: Sequence[Any]) -> dict[str, np.ndarray]:
     seconds: dict[str, list[float]] = {name: [] for name in models}
-    with progress("Latency", len(samples), "samples") as advance:
+    with progress("Latency", len(singles), "samples") as advance:
         # In turns of several samples, since one model evicts another's weights from the cache.
-        for turn in spans(len(samples), 20):
+        for turn in spans(len(singles), 20):
             for name, model in models.items():
-                seconds[name] += islice([_timed(model, x)[0] for x in [samples[0], *samples[turn]]], 1, None)
-            advance(len(samples[turn]))
+                model.stream(singles[:1])
+                seconds[name] += [_timed(model, [single])[0] for single in singles[turn]]
+            advance(len(singles[turn]))
     return {name: np.array(values) for name, values in seconds.items()}

@@ -1,7 +1,7 @@
 """Passes batches from stage to stage. A stage runs when a full batch waits for it, or when the input ends."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from layerlens.models.signature import Inputs
 from layerlens.models.staged import CannotCut, StagedModel
 from layerlens.runtime.cohorts import Cohort, Queue
 from layerlens.runtime.deciders import Decider
+from layerlens.runtime.grouping import Arrival
 
 
 class Finished(NamedTuple):
@@ -53,7 +54,7 @@ class Cascade:
                 )
         return stages
 
-    def run(self, batches: Iterable[Inputs], batch_size: int) -> Iterator[Finished]:
+    def run(self, arrivals: Iterable[Arrival], batch_size: int) -> Iterator[Finished]:
         stages: list[Stage] = []
         queues: list[Queue] = []
 
@@ -66,18 +67,23 @@ class Cascade:
                 if len(finished.position):
                     yield finished
 
-        count, last_sizes = 0, None
-        for inputs in batches:
+        signature, last_sizes = self.model.signature, None
+        for rows, inputs in arrivals:
             sizes = [tensor.shape[1:] for tensor in inputs]
             if sizes != last_sizes:
-                # Sequences of another length cannot share a batch.
-                yield from advance(1)
-                last_sizes, stages = sizes, self.divisible_stages(inputs)
-                queues = [Queue([0] * len(inputs)), *(Queue(stage.roles) for stage in stages[:-1])]
-            rows = count + np.arange(len(inputs[0]))
-            arrivals = Cohort(rows, self.model.start(inputs), self.model.signature.real_tokens(inputs), {})
-            queues[0].add(arrivals, np.ones(len(rows), bool))
-            count += len(rows)
+                fitting = self.divisible_stages(inputs)
+                mixes_lengths = self.model.mixes_lengths(fitting)
+                if not (mixes_lengths and fitting is stages):
+                    # What waits cannot share a batch with inputs of these sizes.
+                    yield from advance(1)
+                    stages = fitting
+                    queues = [Queue([0] * len(inputs), signature.pads if mixes_lengths else None)]
+                    queues += [Queue(stage.roles, stage.pads if mixes_lengths else None) for stage in stages[:-1]]
+                last_sizes = sizes
+            cohort = Cohort(
+                rows, signature.lengths(inputs), self.model.start(inputs), signature.real_tokens(inputs), {}
+            )
+            queues[0].add(cohort, np.ones(len(rows), bool))
             yield from advance(batch_size)
         yield from advance(1)
 
@@ -90,7 +96,7 @@ class Cascade:
         leaving = np.ones(len(cohort), bool)
         if at + 1 < len(queues):
             leaving = self.decider.leaves(seen)
-            queues[at + 1].add(Cohort(cohort.rows, live, cohort.keep, history), ~leaving)
+            queues[at + 1].add(replace(cohort, live=live, history=history), ~leaving)
         layer = np.full(len(cohort), self.decider.layers[at])
         columns = (cohort.rows, seen.prediction[-1].astype(np.int64), seen.confidence[-1], layer)
         return Finished(*(torch.from_numpy(column[leaving]) for column in columns))

@@ -10,16 +10,18 @@ import torch
 from torch import Tensor
 
 from layerlens.models.cutting import PER_SAMPLE, SHARED, Role
+from layerlens.models.signature import SHORTEST, resized
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """`rows` are the samples' places in the input, and `keep` marks their real tokens.
+    """`rows` are the samples' places in the input, and `keep` marks the real tokens that `lengths` count.
 
     `history` has what the exits so far said, in arrays of shape (samples, exits, ...).
     """
 
     rows: np.ndarray
+    lengths: np.ndarray
     live: Sequence[Any]
     keep: Tensor | None
     history: dict[str, np.ndarray]
@@ -37,8 +39,8 @@ class _Stretch(NamedTuple):
 class Queue:
     """Holds stretches of earlier batches, so that each survivor is copied once, and only if its batch broke up."""
 
-    def __init__(self, roles: Sequence[Role]) -> None:
-        self.roles, self.waiting = roles, 0
+    def __init__(self, roles: Sequence[Role], pads: Sequence[int] | None) -> None:
+        self.roles, self.pads, self.waiting = roles, pads, 0
         self._stretches: deque[_Stretch] = deque()
 
     def add(self, cohort: Cohort, staying: np.ndarray) -> None:
@@ -57,25 +59,30 @@ class Queue:
             taken.append(_Stretch(cohort, start, stop))
             left -= stop - start
         is_whole = len(taken) == 1 and stop - start == len(cohort)
-        return cohort if is_whole else _joined(taken, self.roles)
+        return cohort if is_whole else _joined(taken, self.roles, self.pads)
 
 
-def _joined(stretches: Sequence[_Stretch], roles: Sequence[Role]) -> Cohort:
+def _joined(stretches: Sequence[_Stretch], roles: Sequence[Role], pads: Sequence[int] | None) -> Cohort:
+    """With `pads`, sequences are cut or padded to the longest among them."""
     first = stretches[0].cohort
-    rows = np.concatenate([cohort.rows[start:stop] for cohort, start, stop in stretches])
+
+    def gathered(arrays: Sequence[np.ndarray]) -> np.ndarray:
+        return np.concatenate([array[start:stop] for array, (_, start, stop) in zip(arrays, stretches, strict=True)])
+
+    def stacked(tensors: Sequence[Any], axis: int, pad: int) -> Tensor:
+        parts = [x.narrow(axis, start, stop - start) for x, (_, start, stop) in zip(tensors, stretches, strict=True)]
+        return torch.cat([resized(part, longest, pad) for part in parts] if pads else parts, axis)
 
     def live(position: int, role: Any) -> Any:
         if role == SHARED:
             return first.live[position]
         if role == PER_SAMPLE:
             return first.live[position] // len(first) * len(rows)
-        return torch.cat(
-            [cohort.live[position].narrow(role, start, stop - start) for cohort, start, stop in stretches], role
-        )
+        return stacked([cohort.live[position] for cohort in cohorts], role, pads[position] if pads else 0)
 
-    keeps = [cohort.keep[start:stop] for cohort, start, stop in stretches if cohort.keep is not None]
-    history = {
-        name: np.concatenate([cohort.history[name][start:stop] for cohort, start, stop in stretches])
-        for name in first.history
-    }
-    return Cohort(rows, [live(*each) for each in enumerate(roles)], torch.cat(keeps) if keeps else None, history)
+    cohorts = [stretch.cohort for stretch in stretches]
+    rows, lengths = gathered([cohort.rows for cohort in cohorts]), gathered([cohort.lengths for cohort in cohorts])
+    longest = int(lengths.max(initial=SHORTEST))
+    keep = None if first.keep is None else stacked([cohort.keep for cohort in cohorts], 0, False)
+    history = {name: gathered([cohort.history[name] for cohort in cohorts]) for name in first.history}
+    return Cohort(rows, lengths, [live(*each) for each in enumerate(roles)], keep, history)

@@ -11,13 +11,14 @@ from torch import Tensor, nn
 
 from layerlens.data.images import upright_rgb
 from layerlens.devices import choose_batch_size, choose_dtype, to_device
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 from layerlens.heads.files import load_whiteners
 from layerlens.models.exits import Exit
-from layerlens.models.signature import Inputs, positional_names
+from layerlens.models.signature import positional_names
 from layerlens.models.staged import StagedModel
 from layerlens.runtime.cascade import Cascade, Finished
 from layerlens.runtime.deciders import Decider
+from layerlens.runtime.grouping import Arrival, by_length
 from layerlens.runtime.parts import Parts
 from layerlens.tabular.names import columns_for
 
@@ -54,14 +55,25 @@ class EarlyExitModel(nn.Module):
     def device(self) -> torch.device:
         return self.place.device
 
-    def preprocess(self, images: Image.Image | Iterable[Image.Image]) -> Tensor:
-        """A batch of one PIL image or several, resized and normalised as they were for the trace."""
-        preprocessing = self.description.preprocessing
-        if preprocessing is None:
-            raise LayerlensError("This run was not made from image files, so preprocess the inputs as you did for it.")
-        images = [images] if isinstance(images, Image.Image) else images
-        pixels = np.stack([preprocessing.pixels(upright_rgb(image)) for image in images])
-        return preprocessing.normalise(torch.from_numpy(pixels))
+    def preprocess(self, samples: Any) -> Tensor | dict[str, Tensor]:
+        """A batch, made as those of the trace were.
+
+        Parameters
+        ----------
+        samples : one PIL image or several; or one text, several, or several pairs of texts.
+        """
+        samples = [samples] if isinstance(samples, Image.Image | str) else samples
+        if tokenizing := self.description.tokenizing:
+            texts = [[sample] if isinstance(sample, str) else sample for sample in samples]
+            if any(len(sample) != len(self.description.columns or ()) for sample in texts):
+                raise LayerlensError(
+                    f"Each sample must have one text for each of {some(self.description.columns or ())}."
+                )
+            return tokenizing(texts)
+        if preprocessing := self.description.preprocessing:
+            pixels = np.stack([preprocessing.pixels(upright_rgb(image)) for image in samples])
+            return preprocessing.normalise(torch.from_numpy(pixels))
+        raise LayerlensError("This run was not made from images or text, so preprocess the inputs as you did for it.")
 
     def forward(self, *inputs: Any, **named: Tensor) -> Prediction:
         """One batch: by position, by name, or as one mapping such as a tokenizer returns."""
@@ -70,28 +82,34 @@ class EarlyExitModel(nn.Module):
         return self.stream([self._by_name(inputs) | named])
 
     def stream(self, batches: Iterable[Batch]) -> Prediction:
-        """Run many batches, whose survivors share the later stages.
+        """Run many batches, whose survivors share the later stages. Texts of like length are run together.
 
         Parameters
         ----------
         batches : each a tensor, a sequence of the model's inputs, or a mapping from their names.
         """
+        arrivals, signature = self._checked(batches), self.description.signature
+        if signature.pads and self.batch_size > 1:
+            arrivals = by_length(arrivals, signature, self.batch_size)
         nothing = torch.empty(0, dtype=torch.int64)
-        parts = [Finished(nothing, nothing, nothing.double(), nothing), *self.as_finished(batches)]
+        parts = [Finished(nothing, nothing, nothing.double(), nothing), *self._run(arrivals)]
         position, *columns = map(torch.cat, zip(*parts, strict=True))
         return Prediction(*(column[position.argsort()] for column in columns))
 
     def as_finished(self, batches: Iterable[Batch]) -> Iterator[Finished]:
         """As `stream`, but it hands out samples as they leave, so that a stream may be endless."""
+        return self._run(self._checked(batches))
+
+    def _run(self, arrivals: Iterable[Arrival]) -> Iterator[Finished]:
         with self._moving:
             if self._cascade.model.device != self.device:
                 self._cascade = self._prepared()
-        return self._cascade.run(self._checked(batches), self.batch_size)
+        return self._cascade.run(arrivals, self.batch_size)
 
     def _by_name(self, inputs: Sequence[Any]) -> dict[str, Any]:
         return dict(zip(positional_names(self.parts.entry.model, len(inputs)), inputs, strict=True))
 
-    def _checked(self, batches: Iterable[Batch]) -> Iterator[Inputs]:
+    def _checked(self, batches: Iterable[Batch]) -> Iterator[Arrival]:
         """Copies, since samples can wait for a stage while their owner fills the same buffer again."""
         signature, seen = self.description.signature, 0
         for batch in batches:
@@ -104,9 +122,9 @@ class EarlyExitModel(nn.Module):
             named = {name: value for name, value in named.items() if name in signature.names or name not in unused}
             count = len(named.get(signature.names[0], ()))
             inputs = signature.arrange(named, range(seen, seen + count))
-            seen += count
             if count:
-                yield tuple(to_device(tensor, self.device) for tensor in inputs)
+                yield np.arange(seen, seen + count), tuple(to_device(tensor, self.device) for tensor in inputs)
+            seen += count
 
     @torch.inference_mode(False)
     def _prepared(self) -> Cascade:

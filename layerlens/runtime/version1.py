@@ -70,6 +70,7 @@ def migrated(
         weights=recorded["weights"],
         signature=signature,
         preprocessing=recorded["preprocessing"] and Preprocessing.from_config(recorded["preprocessing"]),
+        tokenizing=None,
         columns=recorded["columns"],
         precision=recorded["precision"],
         activation_bytes=tapped.activation_bytes,

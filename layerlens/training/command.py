@@ -138,9 +138,10 @@ def _sources(
     if separate:
         separate = ranks.fingerprinted(limited(relabel(separate, main.classes or ()), limit, seed))
     splits = split(ranks.fingerprinted(limited(main, limit, seed)), separate, seed)
-    if len(np.unique(splits.train.labels)) < 2:
+    learns = splits.train.subset(splits.train.labelled)
+    if len(np.unique(learns.labels)) < 2:
         raise LayerlensError(f"Training needs labelled images of at least 2 classes, and {main.name} has fewer.")
-    return splits.train, splits.held_out.subset(splits.held_out.labelled)
+    return learns, splits.held_out.subset(splits.held_out.labelled)
 
 
 def _suitable_size(source: Source) -> int:

@@ -6,13 +6,13 @@ from torch import nn
 
 from layerlens.errors import LayerlensError
 from layerlens.files.weights import load_weights, read_weights
-from layerlens.models.adapters import timm_models, user_code
+from layerlens.models.adapters import timm_models, transformers_models, user_code
 from layerlens.models.adapters.base import Adapter, Origin
 from layerlens.models.adapters.trained import CheckpointAdapter
 
 
 def load_model(model: str | Path | nn.Module, weights: str | Path | None = None, *, pretrained: bool = True) -> Adapter:
-    """`model` is a timm name, a checkpoint from `train`, `file.py:function`, or a module."""
+    """`model` is a timm or transformers name, a checkpoint from `train`, `file.py:function`, or a module."""
     if isinstance(model, nn.Module):
         if weights:
             raise LayerlensError("`weights` is for a model given by name. Load them into the module yourself.")
@@ -24,6 +24,11 @@ def load_model(model: str | Path | nn.Module, weights: str | Path | None = None,
         if file:
             load_weights(adapter.module, read_weights(file), f"{file} does not fit {name}")
         return adapter
+    if transformers_models.is_transformers_name(name):
+        if weights:
+            raise LayerlensError("A transformers model brings its own weights. Give its folder, and drop --weights.")
+        place = str(Path(name).expanduser().absolute()) if Path(name).expanduser().is_dir() else name
+        return _adapted(transformers_models.create(place, pretrained), name, Origin(place))
     if Path(name).expanduser().is_file():
         if weights:
             raise LayerlensError(f"{name} is a checkpoint, which holds its own weights. Drop --weights.")
@@ -31,8 +36,17 @@ def load_model(model: str | Path | nn.Module, weights: str | Path | None = None,
     return _adapted(timm_models.create(name, file, pretrained), name, Origin(name, recorded))
 
 
+def may_take_text(model: str | Path | nn.Module) -> bool:
+    """Without loading it. Only a transformers model can, which a user's code may return too."""
+    if isinstance(model, nn.Module):
+        return transformers_models.is_from_transformers(model)
+    return bool(user_code.file_and_function(str(model))) or transformers_models.is_transformers_name(str(model))
+
+
 def _adapted(module: nn.Module, name: str, origin: Origin | None) -> Adapter:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
         return _adapted(module.module, name, origin)
     module = getattr(module, "_orig_mod", module)
+    if transformers_models.is_from_transformers(module):
+        return transformers_models.TransformersAdapter(module, name, origin)
     return (timm_models.TimmAdapter if timm_models.is_from_timm(module) else Adapter)(module, name, origin)

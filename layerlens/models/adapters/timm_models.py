@@ -1,12 +1,11 @@
 """timm's models: by name, with weights from the hub or a file, or as modules."""
 
 import difflib
-from collections import Counter
 from pathlib import Path
 from typing import Any
 
 import timm
-from timm.data import ImageNetInfo, infer_imagenet_subset, resolve_data_config
+from timm.data import infer_imagenet_subset, resolve_data_config
 from timm.models import is_model, split_model_name_tag
 from timm.models.resnet import Bottleneck, ResNet
 from torch import nn
@@ -16,6 +15,7 @@ from layerlens.data.images import Preprocessing
 from layerlens.errors import LayerlensError
 from layerlens.files.weights import load_weights, read_weights, without_wrappers
 from layerlens.models.adapters.base import POOL, Adapter, Origin
+from layerlens.models.adapters.imagenet import imagenet_namings
 from layerlens.models.survey import Seen, Survey
 
 PAPER_RESNET18 = ("1.0", "1.1", "2.0", "2.1", "3.0", "3.1", "3.1", "4.0", "4.1")
@@ -64,7 +64,7 @@ def create(name: str, weights: Path | None, pretrained: bool) -> nn.Module:
         if not is_model(architecture) or (tag and name not in timm.list_pretrained()):
             near = difflib.get_close_matches(name, timm.list_pretrained())
             raise LayerlensError(
-                f"{name} is not a timm model, a checkpoint file or file.py:function."
+                f"{name} is not a timm model, a transformers model (owner/name), a checkpoint or file.py:function."
                 + (f" The nearest timm names: {', '.join(near)}." if near else "")
             )
     if weights:
@@ -90,18 +90,4 @@ def _namings(module: Any) -> list[list[str]]:
         return [list(names)]
     if not count or count != config.get("num_classes") or not (subset := infer_imagenet_subset(module)):
         return []
-    info = ImageNetInfo(subset)
-    described = [info.index_to_description(label) for label in range(count)]
-    defined = [info.index_to_description(label, detailed=True) for label in range(count)]
-    short = [text.split(",")[0] for text in described]
-    return [_told_apart(short), _told_apart(described), defined, info.label_names()]
-
-
-def _told_apart(names: list[str]) -> list[str]:
-    """ImageNet has a bird and a machine called crane. As on the hub, the second is crane2."""
-    seen: Counter[str] = Counter()
-    distinct = []
-    for name in names:
-        seen[name] += 1
-        distinct.append(name if seen[name] == 1 else f"{name}{seen[name]}")
-    return distinct
+    return imagenet_namings(subset)
