@@ -3,6 +3,7 @@
     python benchmarks/certificate.py RUN [DRAWS]
 
 The accuracy target is 10 points under the last exit, and the largest drop 2 points. PCEE aims at the same accuracy.
+Agreement is 0.97, with the labels removed. `max_drop, half` keeps the labels of a random half of the samples.
 """
 
 import sys
@@ -13,19 +14,39 @@ import pandas as pd
 import layerlens as ll
 from layerlens.analysis.policies import POLICIES, Calibration
 
-GAP, DROP = 0.10, 0.02
+GAP, DROP, AGREEMENT = 0.10, 0.02, 0.97
+
+
+def calibration_set(population, rows, labelled=True):
+    """Ids are row numbers, so a sorted set is not the shuffled one under other names."""
+    drawn = population.cached("everyone", population.readings).take(rows)
+    drawn = drawn._replace(label_rank=np.where(labelled, drawn.label_rank, -1))
+    return ll.Trace(
+        ids=np.arange(len(rows)), split=np.full(len(rows), "cal"), layers=population.layers, costs=population.costs,
+        labels=np.where(labelled, population.labels[rows], -1), classes=population.classes, blocks=(),
+        known_readings=lambda split: drawn if split == "cal" else drawn.take(rows[:0]),
+    )  # fmt: skip
+
+
+def with_fewer_labels(population, rows, random):
+    everyone, last = population.readings(), len(population.layers) - 1
+    agrees, right = everyone.prediction == everyone.prediction[last], everyone.label_rank == 0
+    half = random.random(len(rows)) < 0.5
+    for name, labelled, goal, good, floor in (
+        ("agreement", False, {"agreement": AGREEMENT}, agrees, AGREEMENT),
+        ("max_drop, half", half, {"max_drop": DROP}, right, right[last].mean() - DROP),
+    ):
+        policy = ll.plan(calibration_set(population, rows, labelled), **goal)
+        exits = policy.exits(population)
+        missed = good[exits, np.arange(len(exits))].mean() < floor
+        cost = population.relative_costs(policy.layers)[exits].mean()
+        yield {"goal": name, "missed": missed, "cost": cost, "certified": policy.layers != (last,)}
 
 
 def one_draw(population, rows, seed):
-    """Ids are row numbers, so a sorted set is not the shuffled one under other names."""
     everyone, last = population.readings(), len(population.layers) - 1
-    drawn = everyone.select(np.s_[:, rows])
-    trace = ll.Trace(
-        ids=np.arange(len(rows)), split=np.full(len(rows), "cal"), layers=population.layers, costs=population.costs,
-        labels=population.labels[rows], classes=population.classes, blocks=(), known_readings=lambda _: drawn,
-    )  # fmt: skip
-    right = everyone.label_rank == 0
-    (pcee,) = POLICIES["pcee"].fit(Calibration(drawn, len(trace.classes)))
+    trace, right = calibration_set(population, rows), everyone.label_rank == 0
+    (pcee,) = POLICIES["pcee"].fit(Calibration(trace.readings("cal"), len(trace.classes)))
 
     def judged(exits, costs, floor):
         return {"missed": right[exits, np.arange(len(exits))].mean() < floor, "cost": costs[exits].mean()}
@@ -46,7 +67,11 @@ def main(run, draws="500"):
     population, results = ll.load(run), []
     for samples in (500, 5000):
         for draw in range(int(draws)):
-            rows = np.random.default_rng([samples, draw]).integers(len(population), size=samples)
+            random = np.random.default_rng([samples, draw])
+            rows = random.integers(len(population), size=samples)
+            results += [
+                {"samples": samples, "order": "random", **row} for row in with_fewer_labels(population, rows, random)
+            ]
             for order, picked in (
                 ("random", rows),
                 ("by class", rows[np.argsort(population.labels[rows], kind="stable")]),

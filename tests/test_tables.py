@@ -38,7 +38,7 @@ def test_every_table_is_saved_as_its_function_returns_it(trace, tmp_path):
     [
         ((1, 100, 2), {}, "layers", None),
         ((48, 100, 3), {}, "policies", None),
-        ((3, 100, 4), {"labels": None}, "decisions", "layers"),
+        ((3, 100, 4), {"labels": None}, "layers", "reliability"),
         ((3, 100, 4), {"split": "test"}, "layers", "pcee"),
         ((3, 2, 4), {}, "reliability", "sets"),
     ],

@@ -49,7 +49,7 @@ def best_thresholds(
 ) -> tuple[np.ndarray, np.ndarray]:
     """For each price, thresholds (prices, exits) by backward induction on reward - price x cost, and its mean.
 
-    `scores` and `rewards` have shape (exits, samples), and `order` sorts each exit's scores downwards.
+    `scores`, `rewards` and `costs` have shape (exits, samples), and `order` sorts each exit's scores downwards.
     The second sweep weighs each exit by the samples that reach it.
     """
     exits, samples = scores.shape

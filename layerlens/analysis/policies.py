@@ -38,7 +38,7 @@ class Rule:
 
 @dataclass(frozen=True)
 class Calibration:
-    """What a policy may learn from: readings (layers, samples) of the labelled calibration samples."""
+    """What a policy may learn from: readings (layers, samples) of the labelled `cal` samples, or of all if none is."""
 
     readings: Readings
     classes: int
@@ -49,6 +49,11 @@ class Calibration:
 
     def required(self) -> Readings:
         if not self.readings.prediction.size:
+            raise NotApplicable("it is fitted on calibration samples, and the trace has none")
+        return self.readings
+
+    def labelled(self) -> Readings:
+        if not (self.readings.label_rank >= 0).any():
             raise NotApplicable("it is fitted on labelled calibration samples, and the trace has none")
         return self.readings
 
@@ -101,13 +106,13 @@ def _entropy(cal: Calibration) -> list[Rule]:
 
 @policy("pcee")
 def _pcee(cal: Calibration) -> list[Rule]:
-    readings = cal.required()
+    readings = cal.labelled()
     return [_accuracy_of_bin(readings.confidence, readings.label_rank == 0)]
 
 
 @policy("pcee-ws")
 def _pcee_smoothed(cal: Calibration) -> list[Rule]:
-    readings = cal.required()
+    readings = cal.labelled()
     smoothed = list(map(neighbour_accuracy, readings.confidence, readings.label_rank == 0))
     return [_accuracy_of_bin(readings.confidence, np.array(smoothed))]
 

@@ -16,7 +16,7 @@ def _reached(scores: np.ndarray) -> np.ndarray:
 
 
 def totals_by_exit(scores: np.ndarray, flags: Sequence[np.ndarray]) -> np.ndarray:
-    """Count the samples that leave at each exit, then those of them for which each flag holds.
+    """Count the samples that leave at each exit, then sum each flag, or weight, over them.
 
     `scores` and the flags have shape (layers, samples).
     The result has shape (1 + flags, thresholds, layers). Boolean scores need no threshold, and give one row.

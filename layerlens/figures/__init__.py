@@ -1,7 +1,7 @@
 """From tables to plots. Each plot takes a DataFrame and `ax=`, returns the Axes, and computes no statistic."""
 
 from layerlens.figures.anytime_prediction import anytime, bands, monotonicity, sets, trajectories
-from layerlens.figures.calibration import accuracy, reliability, robustness, scaling, training
+from layerlens.figures.calibration import accuracy, agreement, reliability, robustness, scaling, training
 from layerlens.figures.exit_policies import (
     exit_shares,
     exits_by_class,
@@ -22,6 +22,7 @@ from layerlens.figures.writing import regenerate
 
 __all__ = [
     "accuracy",
+    "agreement",
     "anytime",
     "bands",
     "cumulative_decisions",

@@ -1,4 +1,4 @@
-"""Plots of accuracy and calibration."""
+"""Plots of accuracy, agreement and calibration."""
 
 from functools import partial
 
@@ -10,6 +10,7 @@ from matplotlib.ticker import MaxNLocator
 from layerlens.figures.style import (
     BLUE,
     GREY,
+    MEASURE_LABELS,
     ORANGE,
     SKY,
     layer_axis,
@@ -42,6 +43,18 @@ def accuracy(layers: pd.DataFrame, ax: Axes, *, baseline: float | None = None) -
     layer_axis(ax, layers)
     percent(ax.yaxis)
     ax.set(ylabel="Accuracy", ylim=(0, 1.02))
+    ax.legend()
+
+
+@plot("layers")
+def agreement(layers: pd.DataFrame, ax: Axes) -> None:
+    """Agreement with the full model, and mean confidence, by layer."""
+    ax.fill_between(layers["layer"], layers["agreement_low"], layers["agreement_high"], color=BLUE, alpha=0.2, lw=0)
+    ax.plot(layers["layer"], layers["agreement"], "o-", color=BLUE, label="agreement, with its 95% interval")
+    ax.plot(layers["layer"], layers["confidence"], "^--", color=ORANGE, label="mean confidence")
+    layer_axis(ax, layers)
+    percent(ax.yaxis)
+    ax.set(ylabel=MEASURE_LABELS["agreement"], ylim=(0, 1.02))
     ax.legend()
 
 

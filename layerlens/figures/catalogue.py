@@ -1,10 +1,12 @@
 """A register of figures or printed tables, each with its caption and the saved table that it needs."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
 import pandas as pd
+
+from layerlens.tables.measures import has_values
 
 Tables = Mapping[str, pd.DataFrame]
 Function = TypeVar("Function", bound=Callable[..., Any])
@@ -19,6 +21,9 @@ REMEDIES = {
     "compare_policies": "several runs",
     "equal_cost": "runs of a small and a large model",
 }
+# The tables and columns that a run with no labels lacks.
+FROM_LABELS = {"reliability", "decision_classes", "examples", "certified_classes", "robustness", "sets"}
+FROM_LABELS |= {"anytime", "monotonicity", "trajectories", "accuracy", "ece", "temperature", "sbw"}
 
 
 @dataclass(frozen=True)
@@ -27,27 +32,37 @@ class Entry:
     column: str | None
     caption: str
     make: Callable[..., Any]
+    unlabelled: str | None
 
 
 class Catalogue(dict[str, Entry]):
     def entry(
-        self, table: str, column: str | None = None, *, name: str | None = None
+        self, table: str, column: str | None = None, *, name: str | None = None, unlabelled: str | None = None
     ) -> Callable[[Function], Function]:
-        """The function names the file, and its docstring is the caption. It is called once `column` has values."""
+        """The function names the file, and its docstring is the caption. It is called once `column` has values.
+
+        With `unlabelled`, it is also called if the table has only agreement, and that is then the caption.
+        """
 
         def register(make: Function) -> Function:
-            self[name or make.__name__] = Entry(table, column, " ".join((make.__doc__ or "").split()), make)
+            self[name or make.__name__] = Entry(table, column, " ".join((make.__doc__ or "").split()), make, unlabelled)
             return make
 
         return register
 
-    def available(self, tables: Tables, missing: dict[str, list[str]]) -> Iterator[tuple[str, Entry, pd.DataFrame]]:
+    def available(
+        self, tables: Tables, missing: dict[str, list[str]], has_labels: bool = True
+    ) -> Iterator[tuple[str, Entry, pd.DataFrame]]:
         """The entries that `tables` allow. The others are added to `missing`, under what they lack."""
         for name, entry in self.items():
             frame = tables.get(entry.table)
-            if frame is None:
-                missing.setdefault(REMEDIES.get(entry.table, f"the table `{entry.table}`"), []).append(name)
-            elif entry.column and (entry.column not in frame or frame[entry.column].isna().all()):
-                missing.setdefault(f"values of `{entry.column}` in `{entry.table}`", []).append(name)
-            else:
+            if frame is not None and (not entry.column or has_values(frame, entry.column)):
                 yield name, entry, frame
+            elif frame is not None and entry.unlabelled and has_values(frame, "agreement"):
+                yield name, replace(entry, caption=entry.unlabelled), frame
+            elif not has_labels and not entry.unlabelled and {entry.table, entry.column} & FROM_LABELS:
+                missing.setdefault("labels", []).append(name)
+            elif frame is None:
+                missing.setdefault(REMEDIES.get(entry.table, f"the table `{entry.table}`"), []).append(name)
+            else:
+                missing.setdefault(f"values of `{entry.column}` in `{entry.table}`", []).append(name)

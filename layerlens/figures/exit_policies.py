@@ -11,6 +11,7 @@ from layerlens.figures.style import (
     BLACK,
     COLOURS,
     GREY,
+    MEASURE_LABELS,
     layer_axis,
     legend_beside,
     look,
@@ -21,6 +22,7 @@ from layerlens.figures.style import (
     spread,
 )
 from layerlens.figures.timeline import MAX_CLASSES
+from layerlens.tables.measures import measure_in
 
 COST_LABELS = {
     "cost": "Cost, as a share of the plain model's",
@@ -51,20 +53,21 @@ def _cost_axis(ax: Axes, frame: pd.DataFrame, x: str) -> pd.DataFrame:
 def frontier(policies: pd.DataFrame, ax: Axes, x: str = "cost", *, certified: pd.DataFrame | None = None) -> None:
     """Accuracy against `cost`, `mean_layers` or `macs`, for every policy at every threshold.
 
-    `certified` is the table of that name, whose policy is marked.
+    `certified` is the table of that name, whose policy is marked. Without labels, it shows agreement.
     """
+    y = measure_in(policies)
     for name, rows in _cost_axis(ax, policies, x).groupby("policy", sort=False):
         alone: dict[str, Any] = UNJOINED if len(rows) == 1 else {"lw": 1.2}
-        ax.plot(rows["x"], rows["accuracy"], **look(name) | MARKERS.get(name, {}) | alone)
-    if certified is not None and x in certified and len(certified):
-        ax.plot(certified[x], certified["accuracy"], **look("certified") | MARKERS["certified"] | UNJOINED)
+        ax.plot(rows["x"], rows[y], **look(name) | MARKERS.get(name, {}) | alone)
+    if certified is not None and x in certified and y in certified and len(certified):
+        ax.plot(certified[x], certified[y], **look("certified") | MARKERS["certified"] | UNJOINED)
     cuts = policies[policies["policy"] == "static"]
-    floor = cuts.loc[cuts["cost"] <= cuts["cost"].min() + 0.01, "accuracy"].max()
-    if x != "mean_layers" and floor > policies["accuracy"].min():
+    floor = cuts.loc[cuts["cost"] <= cuts["cost"].min() + 0.01, y].max()
+    if x != "mean_layers" and floor > policies[y].min():
         # Below the best of the cheapest cuts there is nothing to choose, and it would squeeze the rest.
-        ax.set_ylim(floor - 0.02, policies["accuracy"].max() + 0.01)
+        ax.set_ylim(floor - 0.02, policies[y].max() + 0.01)
     percent(ax.yaxis)
-    ax.set_ylabel("Accuracy")
+    ax.set_ylabel(MEASURE_LABELS[y])
     legend_beside(ax)
 
 
@@ -84,8 +87,9 @@ def target_accuracy(policies: pd.DataFrame, ax: Axes, names: Sequence[str] = WIT
 
 @plot("targets")
 def targets(aimed: pd.DataFrame, ax: Axes, metric: str = "surplus") -> None:
-    """Against the target: the `surplus` of test accuracy over it, or the `cost`."""
-    aimed = aimed.assign(surplus=aimed["accuracy"] - aimed["target"])
+    """Against the target: the `surplus` of test accuracy or agreement over it, or the `cost`."""
+    measure = measure_in(aimed)
+    aimed = aimed.assign(surplus=aimed[measure] - aimed["target"])
     for name, rows in aimed[aimed["policy"].isin(("confidence", "pcee", "static", "certified"))].groupby(
         "policy", sort=False
     ):
@@ -94,7 +98,8 @@ def targets(aimed: pd.DataFrame, ax: Axes, metric: str = "surplus") -> None:
         ax.axhline(0, color=BLACK, lw=0.8)
     percent(ax.xaxis, ax.yaxis)
     ax.set(
-        xlabel="Target accuracy", ylabel="Test accuracy less the target" if metric == "surplus" else COST_LABELS[metric]
+        xlabel=f"Target {measure}",
+        ylabel=f"Test {measure} less the target" if metric == "surplus" else COST_LABELS[metric],
     )
     ax.legend()
 

@@ -12,6 +12,7 @@ LAYER = {"layer": ("Layer", "d"), "name": ("Name", "s")}
 MODEL = {"model": ("Model", "s"), "runs": ("Runs", "d")}
 POLICY = {"policy": ("Policy", "s"), "threshold": ("Threshold", ".2f")}
 ACCURACY = {"accuracy": ("Accuracy", ".2%")}
+AGREEMENT = {"agreement": ("Agreement", ".2%")}
 COST = {"mean_layers": ("Mean layers", ".2f"), "cost": ("Cost", ".1%")}
 COMPARED = ("pcee", "pcee-ws", "confidence", "laplace")
 
@@ -22,12 +23,18 @@ def anchors(layers: pd.DataFrame, _: Tables) -> Printed:
     return printed(layers, **LAYER, shape=("Channels x positions", "s"), cost=("Cost", ".1%"))
 
 
-@paper_table("compare_layers", name="accuracy_by_model")
+@paper_table("compare_layers", "accuracy", name="accuracy_by_model")
 @paper_table("layers", "accuracy")
 def accuracy_by_layer(layers: pd.DataFrame, _: Tables) -> Printed:
     """Accuracy and expected calibration error at each layer, with a 95% interval or the deviation over seeds."""
     interval = {"accuracy_low": ("Low", ".2%"), "accuracy_high": ("High", ".2%")}
     return printed(layers, **MODEL, **LAYER, **ACCURACY, **interval, top5=("Top-5", ".2%"), ece=("ECE", ".2%"))
+
+
+@paper_table("layers", "agreement")
+def agreement_by_layer(layers: pd.DataFrame, _: Tables) -> Printed:
+    """The share of samples that get the full model's prediction at each layer, with a 95% interval."""
+    return printed(layers, **LAYER, **AGREEMENT, agreement_low=("Low", ".2%"), agreement_high=("High", ".2%"))
 
 
 @paper_table("layers", "temperature")
@@ -52,7 +59,11 @@ def stable_but_wrong(layers: pd.DataFrame, _: Tables) -> Printed:
     return printed(layers.query("k == 2"), **LAYER, count=("Samples", ",d"), sbw=("SBW", ".1%"))
 
 
-@paper_table("decision_layers")
+@paper_table(
+    "decision_layers",
+    "ecsl_share",
+    unlabelled="The share of samples with each decision layer (DL), for k = 2. The last layer includes never.",
+)
 def decision_distributions(layers: pd.DataFrame, _: Tables) -> Printed:
     """The share of samples with each ECSL, AWF and decision layer (DL), for k = 2. The last layer includes never."""
     shares = {"ecsl_share": ("ECSL", ".2%"), "awf_share": ("AWF", ".2%"), "share": ("DL", ".2%")}
@@ -66,7 +77,7 @@ def flip_statistics(summary: pd.DataFrame, _: Tables) -> Printed:
     return printed(named, metric=("Metric", "s"), mean=("Mean", ".2f"), median=("Median", ".1f"))
 
 
-@paper_table("policies", "accuracy")
+@paper_table("policies", "accuracy", unlabelled="Gates beside the full model. Latency is from `layerlens bench`.")
 def gating(policies: pd.DataFrame, tables: Tables) -> Printed:
     """The timeline paper's gates beside the full model. Latency is the mean at batch size 1, from `layerlens bench`."""
     gates = policies.query("policy == 'stability' or (policy in ('confidence', 'hybrid') and threshold == 0.95)")
@@ -79,7 +90,7 @@ def gating(policies: pd.DataFrame, tables: Tables) -> Printed:
         frame = frame.merge(timed[["policy", "threshold", "latency_mean_ms", "full_latency_mean_ms"]], how="left")
         frame.loc[0, "latency_mean_ms"] = timed["full_latency_mean_ms"].median()
     latency = {"latency_mean_ms": ("Latency (ms)", ".2f"), "full_latency_mean_ms": ("Full model beside it (ms)", ".2f")}
-    return printed(frame, **POLICY, **ACCURACY, **COST, **latency)
+    return printed(frame, **POLICY, **ACCURACY, **AGREEMENT, **COST, **latency)
 
 
 @paper_table("compare_policies", name="policies_by_model")

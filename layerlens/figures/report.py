@@ -9,6 +9,7 @@ from jinja2 import Environment, FileSystemLoader
 
 from layerlens.figures.catalogue import Tables
 from layerlens.figures.typeset import Miss, Printed
+from layerlens.tables.measures import measure_in
 from layerlens.tables.summary import chance_warnings, comparison_findings, findings, headline
 from layerlens.trace import BaseTrace
 
@@ -27,15 +28,17 @@ def render_report(
     """`figures` holds each one's name, caption, PNG and width in inches."""
     environment = Environment(loader=FileSystemLoader(Path(__file__).parent), autoescape=True, trim_blocks=True)
     environment.tests["miss"] = lambda cell: isinstance(cell, Miss)
-    aimed = (
-        tables["targets"][["policy", "target", "accuracy", "cost"]].to_dict("records") if "targets" in tables else []
-    )
+    aimed, measure = [], None
+    if "targets" in tables:
+        measure = measure_in(tables["targets"])
+        aimed = tables["targets"][["policy", "target", measure, "cost"]].to_dict("records")
     return environment.get_template("report.html.jinja").render(
         title=title,
         warnings=chance_warnings(traces),
         headline=headline(traces[0]) if len(traces) == 1 else f"{len(traces)} runs",
         findings=findings(tables) | comparison_findings(tables),
         targets=aimed,
+        measure=measure,
         figures=[
             (name, text, b64encode(png).decode(), round(inches * PIXELS_PER_INCH))
             for name, text, png, inches in figures

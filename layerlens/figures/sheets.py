@@ -60,6 +60,12 @@ def accuracy(figure: Figure, layers: pd.DataFrame, tables: Tables) -> None:
     calibration.accuracy(layers, baseline=own, ax=figure.subplots())
 
 
+@sheet("layers", "agreement")
+def agreement(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
+    """Agreement, the share of samples that get the full model's prediction, and mean confidence at each layer."""
+    calibration.agreement(layers, ax=figure.subplots())
+
+
 @sheet("layers", "ece")
 def temperature_scaling(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
     """Calibration error and log loss, before and after a temperature per layer is fitted on the calibration split."""
@@ -77,7 +83,12 @@ def reliability(figure: Figure, bins: pd.DataFrame, _: Tables) -> None:
     _shared_legend(figure, axes[0])
 
 
-@sheet("decision_layers", "sbw")
+@sheet(
+    "decision_layers",
+    "sbw",
+    unlabelled="How often a prediction that has stood for three layers differs from the full model's, with the count "
+    "of samples above. Beside it, where predictions settle.",
+)
 def decisions(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
     """Left: how often a prediction that has stood for three layers is wrong, with the count of samples above.
     Right: where predictions settle, settle on the truth (ECSL), or settle while never being right (AWF)."""
@@ -137,13 +148,17 @@ def oracle(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
     samples.oracle_map(rows, ax=figure.subplots())
 
 
-@sheet("policies", "accuracy")
+@sheet(
+    "policies",
+    "accuracy",
+    unlabelled="Agreement against cost for every exit policy. `static` cuts the model short, and is the line to beat.",
+)
 def frontier(figure: Figure, policies: pd.DataFrame, tables: Tables) -> None:
     """Accuracy against cost for every exit policy. `static` cuts the model short, and is the line to beat."""
     exit_policies.frontier(policies, certified=_certified_points(tables), ax=_wide(figure))
 
 
-@sheet("policies", "accuracy")
+@sheet("policies", "accuracy", unlabelled="Agreement against the mean number of exits that a sample passes.")
 def frontier_in_layers(figure: Figure, policies: pd.DataFrame, tables: Tables) -> None:
     """Accuracy against the mean number of exits that a sample passes."""
     exit_policies.frontier(policies, "mean_layers", certified=_certified_points(tables), ax=_wide(figure))
@@ -157,7 +172,7 @@ def _certified_points(tables: Tables) -> pd.DataFrame | None:
 
 @sheet("targets")
 def target_against_achieved(figure: Figure, targets: pd.DataFrame, _: Tables) -> None:
-    """How far test accuracy lands from the target, and at what cost. Only `certified` promises to stay above it."""
+    """How far the test result lands from the target, and at what cost. Only `certified` promises to stay above it."""
     _shared_legend(figure, _each(figure, exit_policies.targets, targets, ("surplus", "cost"), size=(4.2, 3.2))[0])
 
 

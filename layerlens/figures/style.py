@@ -18,6 +18,7 @@ STYLE = mpl.rc_params_from_file(Path(__file__).with_name("layerlens.mplstyle"), 
 BLUE, ORANGE, GREEN, RED, PURPLE, SKY, BLACK = COLOURS = STYLE["axes.prop_cycle"].by_key()["color"]
 GREY = "#8C8C8C"
 MAX_TICKS, MAX_NAME = 14, 20
+MEASURE_LABELS = {"accuracy": "Accuracy", "agreement": "Agreement with the full model"}
 
 # Related methods share a colour, and differ in their dashes.
 LOOKS = {

@@ -20,6 +20,7 @@ from layerlens.figures.style import (
     short,
     spread,
 )
+from layerlens.tables.measures import has_values
 
 BAND_COLOURS = {"early": SKY, "mid": ORANGE, "late": PURPLE}
 MAX_CLASSES = 24
@@ -27,15 +28,20 @@ MAX_CLASSES = 24
 
 @plot("decision_layers")
 def stable_but_wrong(decisions: pd.DataFrame, ax: Axes, k: int = 2) -> None:
-    """The share of wrong predictions among the samples that settle at each layer."""
-    rows = rows_with(decisions, "k", k)
+    """The share of wrong predictions among the samples that settle at each layer.
+
+    Without labels, the share that differs from the full model's.
+    """
+    rows, outcome = rows_with(decisions, "k", k), "wrong"
+    if not has_values(rows, "sbw") and "agreement" in rows:
+        rows, outcome = rows.assign(sbw=1 - rows["agreement"]), "disagrees"
     for band, of_band in rows.groupby("band", sort=False):
         bars = ax.bar(of_band["layer"], of_band["sbw"].fillna(0), color=BAND_COLOURS[band], label=band)
         if len(rows) <= 16:
             ax.bar_label(bars, [f"{count:,}" for count in of_band["count"]], size=6, padding=1.5, color="#444444")
     layer_axis(ax, rows)
     percent(ax.yaxis)
-    ax.set(ylabel=f"Stable but wrong (k = {k})", ylim=(0, 1.19), yticks=[0, 0.25, 0.5, 0.75, 1])
+    ax.set(ylabel=f"Stable but {outcome} (k = {k})", ylim=(0, 1.19), yticks=[0, 0.25, 0.5, 0.75, 1])
     ax.legend(ncols=3, loc="upper right")
 
 
@@ -44,8 +50,12 @@ def decision_distribution(decisions: pd.DataFrame, ax: Axes, k: int = 2) -> None
     """Where samples settle, first settle on the truth (ECSL), and settle while never right (AWF)."""
     rows = rows_with(decisions, "k", k)
     series = (("share", BLUE, "decision layer"), ("ecsl_share", GREEN, "ECSL"), ("awf_share", RED, "AWF"))
-    for position, (column, colour, label) in enumerate(series):
-        ax.bar(rows["layer"] + 0.28 * (position - 1), rows[column], 0.28, color=colour, label=label)
+    shown = [bars for bars in series if has_values(rows, bars[0])]
+    width = 0.84 / len(shown)
+    for position, (column, colour, label) in enumerate(shown):
+        ax.bar(
+            rows["layer"] + width * (position - (len(shown) - 1) / 2), rows[column], width, color=colour, label=label
+        )
     layer_axis(ax, rows)
     percent(ax.yaxis)
     ax.set(ylabel=f"Share of samples (k = {k})", xlabel="Layer (the last includes never)")

@@ -123,7 +123,8 @@ def _draw(
     # A format that the folder already holds is drawn again, so that it is neither lost nor stale.
     formats = [kind for kind in FORMATS if kind in formats or any(name.endswith(f".{kind}") for name in ours)]
     files: dict[str, bytes] = {}
-    for name, sheet, frame in SHEETS.available(tables, drawn.missing):
+    has_labels = any(len(trace.rows("test", labelled=True)) for trace in traces)
+    for name, sheet, frame in SHEETS.available(tables, drawn.missing, has_labels):
         with styled():
             sheet.make(figure := Figure(), frame, tables)
             _freeze_layout(figure)
@@ -131,7 +132,7 @@ def _draw(
         files |= {f"{name}.{kind}": images[kind] for kind in formats}
         pictures.append((name, sheet.caption, images["png"], figure.get_figwidth()))
         drawn.figures.append(name)
-    for name, entry, frame in PRINTED.available(tables, drawn.missing):
+    for name, entry, frame in PRINTED.available(tables, drawn.missing, has_labels):
         texts.append((name, entry.caption, entry.make(frame, tables)))
         files |= {f"table_{name}.{kind}": write(texts[-1][2]).encode() for kind, write in WRITERS.items()}
         drawn.tables.append(name)

@@ -15,6 +15,9 @@ PRICES = np.geomspace(2e-3, 8, 24)
 CANDIDATES = 300
 # The gain, in accuracy, below which an exit is taken not to pay for its head.
 WORTH_KEEPING = 2e-4
+LEVELS = np.concatenate([[np.inf], 1 - np.geomspace(1e-4, 0.05, 24), np.linspace(0.945, 0, 190)])
+# Even in log odds. High agreement needs thresholds near 1, where a small step moves many samples.
+FINE_LEVELS = np.concatenate([[np.inf], 1 / (1 + np.exp(np.linspace(-13, 7, 801))), [0]])
 
 
 @dataclass(frozen=True)
@@ -30,18 +33,17 @@ class Family:
         return replace(self, thresholds=self.thresholds[index], prices=self.prices[index])
 
 
-def confidence_family(layers: int) -> Family:
+def confidence_family(layers: int, levels: np.ndarray = LEVELS) -> Family:
     """One threshold on the confidence at every exit. It has nothing to fit."""
-    levels = np.concatenate([[np.inf], 1 - np.geomspace(1e-4, 0.05, 24), np.linspace(0.945, 0, 190)])
     thresholds = np.repeat(levels[:, None], layers, axis=1)
     return Family(tuple(range(layers)), np.tile(CONFIDENCE_WEIGHTS, (layers, 1)), thresholds, np.zeros(len(levels)))
 
 
 class GateFitter:
-    """`good` (layers, samples) marks the outcomes to aim for."""
+    """`good` (layers, samples) marks the outcomes to aim for. `sizes` are the samples' lengths, with a mean of 1."""
 
-    def __init__(self, readings: Readings, good: np.ndarray, costs: Costs) -> None:
-        self.readings, self.good, self.costs = readings, good, costs
+    def __init__(self, readings: Readings, good: np.ndarray, costs: Costs, sizes: np.ndarray) -> None:
+        self.readings, self.good, self.costs, self.sizes = readings, good, costs, sizes
         # Plans for several goals ask for much the same.
         self.family, self.worthwhile_layers = cache(self._family), cache(self._worthwhile_layers)
 
@@ -52,8 +54,8 @@ class GateFitter:
 
         def spaced(prices: np.ndarray, count: int) -> Family:
             """`count` policies from those at `prices`, filled in so that they are evenly spaced in cost."""
-            thresholds, _ = best_thresholds(scores, (scores + good) / 2, costs, prices, order)
-            spent = costs[gates_taken(scores, thresholds)].mean(axis=1)
+            thresholds, _ = best_thresholds(scores, (scores + good) / 2, np.outer(costs, self.sizes), prices, order)
+            spent = (costs[gates_taken(scores, thresholds)] * self.sizes).mean(axis=1)
             travelled = np.cumsum(np.abs(np.diff(spent, prepend=spent[0])) + 1e-3)
             places = np.linspace(travelled[0], travelled[-1], count)
             filled = np.array([np.interp(places, travelled, column) for column in np.minimum(thresholds, 1).T]).T
@@ -73,7 +75,7 @@ class GateFitter:
         scores, rewards, order = self._each_alone
 
         def value(kept: list[int]) -> float:
-            costs = exit_costs(self.costs, kept)
+            costs = np.outer(exit_costs(self.costs, kept), self.sizes)
             return best_thresholds(scores[kept], rewards[kept], costs, np.array([price]), order[kept])[1][0]
 
         kept = list(range(len(scores)))

@@ -13,12 +13,16 @@ from layerlens.planning.scoring import exit_costs, features_at, gate_scores, gat
 
 @dataclass(frozen=True)
 class Outcomes:
-    """Per policy and sample. `taken` counts among the kept exits, which `correct` and `prices` describe."""
+    """Per policy and sample. `taken` counts among the kept exits, which `correct` and `prices` describe.
+
+    `sizes` are the samples' lengths, with a mean of 1.
+    """
 
     taken: np.ndarray
     correct: np.ndarray
     correct_at_last: np.ndarray
     prices: np.ndarray
+    sizes: np.ndarray
 
     @cached_property
     def right(self) -> np.ndarray:
@@ -35,12 +39,20 @@ class Outcomes:
     def cost(self) -> np.ndarray:
         return self.prices.take(self.taken)
 
+    @property
+    def mean_cost(self) -> np.ndarray:
+        return (self.cost * self.sizes).mean(axis=1)
+
 
 class Trial:
-    """Some samples' readings (layers, samples), which remember each family's scores."""
+    """Some samples' readings (layers, samples), which remember each family's scores.
 
-    def __init__(self, readings: Readings, costs: Costs) -> None:
-        self.readings, self.costs, self.correct = readings, costs, readings.label_rank == 0
+    `correct` marks the answers that count as right.
+    """
+
+    def __init__(self, readings: Readings, correct: np.ndarray, costs: Costs, lengths: np.ndarray) -> None:
+        self.readings, self.correct, self.costs = readings, correct, costs
+        self.sizes = lengths / lengths.mean() if len(lengths) else lengths
         self._scores: dict[tuple[tuple[int, ...], bytes], np.ndarray] = {}
 
     def __len__(self) -> int:
@@ -51,4 +63,4 @@ class Trial:
         if (key := (family.layers, family.weights.tobytes())) not in self._scores:
             self._scores[key] = gate_scores(family.weights, features_at(self.readings, layers))
         taken = gates_taken(self._scores[key], family.thresholds)
-        return Outcomes(taken, self.correct[layers], self.correct[-1], exit_costs(self.costs, layers))
+        return Outcomes(taken, self.correct[layers], self.correct[-1], exit_costs(self.costs, layers), self.sizes)

@@ -12,8 +12,9 @@ from layerlens.analysis.softmax import Evidence
 from layerlens.display import html_card
 from layerlens.errors import LayerlensError
 from layerlens.files.access import digest, in_the_way, read_document, reading, write_document
-from layerlens.planning.goals import ACCURACY, MAX_DROP, Goal
+from layerlens.planning.goals import ACCURACY, AGREEMENT, MAX_DROP, Goal
 from layerlens.planning.scoring import features_at, gate_scores, gates_taken
+from layerlens.planning.standards import BOTH, LABELS, MODEL
 from layerlens.trace import Trace
 from layerlens.trace.folder.derived import POLICY, discard, locked, publish, require_discardable_reports
 from layerlens.trace.folder.latency import CERTIFIED, replace_latency
@@ -63,7 +64,8 @@ class Policy:
     """`gates` are the exits that it evaluates, the last of which takes whatever is left.
 
     `expected_cost` is a fraction of the plain model's, in `cost_unit`, on the `samples` that certified it.
-    `full_model` says in words what a drop is measured against.
+    `full_model` says in words what a drop or agreement is measured against.
+    `standard` says what judged the samples: their `labels`, the full `model`'s answers, or `both`.
     """
 
     goal: Goal
@@ -73,6 +75,7 @@ class Policy:
     samples: int
     bound_to: dict[str, Any]
     full_model: str
+    standard: str = LABELS
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -80,17 +83,24 @@ class Policy:
 
     @property
     def promise(self) -> str:
-        value = f"{100 * self.goal.value:g}"
+        value, note = f"{100 * self.goal.value:g}", ""
         if self.goal.kind == ACCURACY:
             claim = f"accuracy is at least {value}%"
+        elif self.goal.kind == AGREEMENT:
+            claim = f"at least {value}% of the predictions agree with {self.full_model}"
+        elif self.goal.kind == MAX_DROP and self.standard == MODEL:
+            claim = f"at least {100 * (1 - self.goal.value):g}% of the predictions agree with {self.full_model}"
+            note = " With no labels, agreement is certified: the drop in accuracy is at most the disagreement."
         elif self.goal.kind == MAX_DROP:
             claim = (
                 f"accuracy is at most {value} {'point' if value == '1' else 'points'} below that of {self.full_model}"
             )
+            if self.standard == BOTH:
+                note = " A sample with no label counted as lost wherever it disagreed."
         else:
             claim = f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {value}% of the plain model's"
         confidence = f"{100 * self.goal.confidence:g}"
-        return f"With {confidence}% confidence, {claim}, on data distributed like the calibration split."
+        return f"With {confidence}% confidence, {claim}, on data distributed like the calibration split.{note}"
 
     def __repr__(self) -> str:
         exits = ", ".join(gate.name for gate in self.gates)
@@ -179,7 +189,8 @@ class Policy:
             gates = tuple(map(Gate.from_stored, stored["gates"]))
             fields = {key: stored[key] for key in ("cost_unit", "expected_cost", "samples", "bound_to")}
             # Version 1 measured a drop against the last layer of the trace, whatever that was.
-            return cls(Goal(**stored["goal"]), gates, **fields, full_model=stored.get("full_model", "the last exit"))
+            fields["full_model"] = stored.get("full_model", "the last exit")
+            return cls(Goal(**stored["goal"]), gates, **fields, standard=stored.get("standard", LABELS))
         except (KeyError, TypeError) as error:
             raise LayerlensError(f"{path} is damaged, at {error}. Run `layerlens plan` again.") from error
 

@@ -31,6 +31,6 @@ def exit_costs(costs: Costs, layers: Sequence[int]) -> np.ndarray:
     return costs.at_exits(layers)[list(layers)] / costs.plain
 
 
-def mean_cost(costs: Costs, layers: Sequence[int], exits: np.ndarray) -> float:
-    """Of samples that leave at the layers `exits`, which are among `layers`."""
-    return float(exit_costs(costs, layers)[np.searchsorted(layers, exits)].mean())
+def mean_cost(costs: Costs, layers: Sequence[int], exits: np.ndarray, lengths: np.ndarray | None = None) -> float:
+    """Of samples that leave at the layers `exits`, which are among `layers`. Each counts by its length, if given."""
+    return float(np.average(exit_costs(costs, layers)[np.searchsorted(layers, exits)], weights=lengths))

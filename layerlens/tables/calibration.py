@@ -1,4 +1,4 @@
-"""Accuracy and calibration, layer by layer."""
+"""Accuracy, agreement and calibration, layer by layer."""
 
 import numpy as np
 import pandas as pd
@@ -10,6 +10,7 @@ from layerlens.analysis.uncertainty import wilson_interval
 from layerlens.errors import NotApplicable
 from layerlens.tables.registry import Omissions, by_layer, table
 from layerlens.trace import RegressionTrace, Trace
+from layerlens.trace.full_model import agrees
 
 SCALED_COLUMNS = ("ece", "mce", "brier", "nll", "confidence")
 
@@ -39,8 +40,12 @@ def metrics(readings: Readings, bins: int = 15, binning: Binning = "width") -> d
 
 @table("calibration", regression=True, reads=("scaled",))
 def layers(trace: Trace | RegressionTrace, *, bins: int = 15, binning: Binning = "width") -> pd.DataFrame:
-    """One row per layer. `_scaled` columns are after temperature scaling, fitted on `cal`."""
-    rows = trace.required_rows("test", labelled=True)
+    """One row per layer. `_scaled` columns are after temperature scaling, fitted on `cal`.
+
+    With no labels, it has only the cost, the mean confidence and the agreement with the full model.
+    """
+    is_unlabelled = isinstance(trace, Trace) and not len(trace.rows("test", labelled=True))
+    rows = trace.required_rows("test", labelled=not is_unlabelled)
     frame = by_layer(trace, cost=trace.relative_costs(), samples=len(rows))
     if shapes := trace.provenance.get("shapes"):
         frame["shape"] = [" x ".join(map(str, shape)) for shape in shapes]
@@ -49,6 +54,11 @@ def layers(trace: Trace | RegressionTrace, *, bins: int = 15, binning: Binning =
         nll = (np.log(2 * np.pi * variance) + error**2 / variance).mean(axis=1) / 2
         rmse, mae = np.sqrt((error**2).mean(axis=1)), np.abs(error).mean(axis=1)
         return frame.assign(rmse=rmse, mae=mae, nll=nll, noise_sd=np.sqrt(trace.noise))
+    agreeing = agrees(trace, "test")
+    frame["agreement"] = agreement = agreeing.mean(axis=1)
+    frame["agreement_low"], frame["agreement_high"] = wilson_interval(agreement, agreeing.shape[1])
+    if is_unlabelled:
+        return frame.assign(confidence=trace.readings("test").confidence.mean(axis=1))
     frame = frame.assign(**metrics(tested(trace), bins, binning), temperature=np.nan, temperature_at_bound=False)
     frame["accuracy_low"], frame["accuracy_high"] = wilson_interval(frame["accuracy"].to_numpy(), len(rows))
     omissions, scaled = Omissions(), {}

@@ -5,16 +5,16 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerlens.analysis.calibration import group_mean
 from layerlens.analysis.uncertainty import wilson_interval
 from layerlens.errors import NotApplicable
 from layerlens.planning.chance import chance_warning
-from layerlens.planning.goals import ACCURACY, BUDGET
+from layerlens.planning.goals import ACCURACY, AGREEMENT, BUDGET, SHARES
 from layerlens.planning.policy import Policy, planned_for
 from layerlens.planning.scoring import mean_cost
+from layerlens.planning.standards import LABELS, MODEL, judged_by
 from layerlens.tables.registry import by_layer, table
 from layerlens.trace import Trace
-from layerlens.trace.full_model import full_model_words, with_classifier
+from layerlens.trace.full_model import agrees, full_model_words, with_classifier
 
 
 def _outcome(trace: Trace, policy: Policy | None) -> tuple[Trace, Policy, pd.DataFrame]:
@@ -24,66 +24,70 @@ def _outcome(trace: Trace, policy: Policy | None) -> tuple[Trace, Policy, pd.Dat
     if chance_warning(trace):
         raise NotApplicable("the model is at chance")
     exits, labels = policy.exits(trace, "test"), trace.labels[trace.rows("test")]
-    trace = with_classifier(trace)
-    correct = np.where(labels >= 0, trace.readings("test").label_rank == 0, np.nan)
-    right = correct[exits, np.arange(len(exits))]
-    return (
-        trace,
-        policy,
-        pd.DataFrame({"label": labels, "layer": exits, "accuracy": right, "full_accuracy": correct[-1]}),
-    )
+    trace, taken = with_classifier(trace), (exits, np.arange(len(exits)))
+    correct = _correct(trace)
+    columns = {"label": labels, "layer": exits, "accuracy": correct[taken], "full_accuracy": correct[-1]}
+    return trace, policy, pd.DataFrame(columns | {"agreement": agrees(trace, "test")[taken]})
+
+
+def _correct(trace: Trace) -> np.ndarray:
+    """Per layer and `test` sample: 1, 0, or NaN where there is no label."""
+    rank = trace.readings("test").label_rank
+    return np.where(trace.has_answer[trace.rows("test")], rank == 0, np.nan)
 
 
 def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
-    """The cheapest layer to cut at that meets a policy's goal on `cal`, or the accuracy of these exits there."""
-    known = trace.has_answer[trace.rows("cal")]
-    if not known.any():
+    """The cheapest layer to cut at that meets a policy's goal on `cal`, or does as well as these exits there.
+
+    Exits are matched in accuracy, or in agreement if `cal` has no labels.
+    """
+    trace = with_classifier(trace)
+    if isinstance(rival, Policy):
+        standard, costs = rival.standard, trace.costs_in(rival.cost_unit)
+    else:
+        standard, costs = LABELS if len(trace.rows("cal", labelled=True)) else MODEL, trace.costs
+    if not len((judged := judged_by(trace, standard)).rows):
         return None
-    correct = trace.readings("cal").label_rank == 0
-    accuracy = correct[:, known].mean(axis=1)
-    costs = trace.costs_in(rival.cost_unit) if isinstance(rival, Policy) else trace.costs
+    score = judged.right.mean(axis=1)
     price = np.array([costs.cut_at(layer) for layer in range(len(trace.layers))])
     if not isinstance(rival, Policy):
-        floor = correct[rival, np.arange(len(rival))][known].mean()
+        exits = rival[np.isin(trace.rows("cal"), judged.rows)]
+        floor = judged.right[exits, np.arange(len(exits))].mean()
     elif rival.goal.kind == BUDGET:
-        floor = accuracy[price <= rival.goal.value].max(initial=0) or np.inf
+        floor = score[price <= rival.goal.value].max(initial=0) or np.inf
     else:
-        floor = rival.goal.value if rival.goal.kind == ACCURACY else accuracy[-1] - rival.goal.value
-    return int(np.where(accuracy >= floor, price, np.inf).argmin()) if accuracy.max() >= floor else None
+        floor = rival.goal.value if rival.goal.kind in SHARES else score[-1] - rival.goal.value
+    return int(np.where(score >= floor, price, np.inf).argmin()) if score.max() >= floor else None
 
 
 @table("policies", when=planned_for)
 def certified(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
     """One row. `planned_cost` is in the policy's own unit, and `cut_` columns are the best plain cut's."""
     trace, policy, samples = _outcome(trace, policy)
-    planned = trace.costs_in(policy.cost_unit)
-    accuracy, cut = samples["accuracy"].mean(), best_plain_cut(trace, policy)
-    low, high = wilson_interval(accuracy, max(1, samples["accuracy"].count()))
-    readings = trace.readings("test", labelled=True)
+    planned, exits, lengths = trace.costs_in(policy.cost_unit), samples["layer"], trace.lengths_in("test")
     row: dict[str, Any] = {"goal": policy.goal.kind, "target": policy.goal.value, "confidence": policy.goal.confidence}
-    row |= {"promise": policy.promise, "accuracy": accuracy, "accuracy_low": low, "accuracy_high": high}
+    row |= {"promise": policy.promise, "measure": AGREEMENT if policy.standard == MODEL else ACCURACY}
+    for name in (ACCURACY, AGREEMENT):
+        low, high = wilson_interval(share := samples[name].mean(), max(1, samples[name].count()))
+        row |= {name: share, f"{name}_low": low, f"{name}_high": high}
     row |= {"full_model": full_model_words(trace)}
-    row |= {"full_accuracy": samples["full_accuracy"].mean(), "mean_layers": samples["layer"].mean() + 1}
-    row |= {"cost": mean_cost(trace.costs, policy.layers, samples["layer"]), "cost_unit": policy.cost_unit}
-    row |= {"planned_cost": mean_cost(planned, policy.layers, samples["layer"])}
-    row |= {"cut_layer": np.nan, "cut_accuracy": np.nan, "cut_cost": np.nan}
-    if cut is not None and readings.label_rank.size:
-        row |= {
-            "cut_layer": cut,
-            "cut_accuracy": (readings.label_rank[cut] == 0).mean(),
-            "cut_cost": planned.cut_at(cut),
-        }
-    return pd.DataFrame([row])
+    row |= {"full_accuracy": samples["full_accuracy"].mean(), "mean_layers": exits.mean() + 1}
+    row |= {"cost": mean_cost(trace.costs, policy.layers, exits, lengths), "cost_unit": policy.cost_unit}
+    row |= {"planned_cost": mean_cost(planned, policy.layers, exits, lengths)}
+    row |= dict.fromkeys(("cut_layer", "cut_accuracy", "cut_agreement", "cut_cost"), np.nan)
+    if (cut := best_plain_cut(trace, policy)) is not None:
+        row |= {"cut_layer": cut, "cut_accuracy": pd.Series(_correct(trace)[cut]).mean()}
+        row |= {"cut_agreement": agrees(trace, "test")[cut].mean(), "cut_cost": planned.cut_at(cut)}
+    return pd.DataFrame([row | {"cal_from_one_source": bool(trace.provenance.get("cal_from_one_source"))}])
 
 
 @table("policies", when=planned_for)
 def certified_exits(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
-    """One row per exit that the policy keeps: the share that leaves there, and its accuracy."""
+    """One row per exit that the policy keeps: the share that leaves there, its accuracy and its agreement."""
     trace, policy, samples = _outcome(trace, policy)
-    depth, known = len(trace.layers), samples.dropna()
-    share = np.bincount(samples["layer"], minlength=depth) / len(samples)
-    accuracy = group_mean(known["layer"].to_numpy(), known["accuracy"].to_numpy(), depth)
-    return by_layer(trace, share=share, accuracy=accuracy).iloc[list(policy.layers)].reset_index(drop=True)
+    share = np.bincount(samples["layer"], minlength=len(trace.layers)) / len(samples)
+    means = samples.groupby("layer")[[ACCURACY, AGREEMENT]].mean()
+    return by_layer(trace, share=share).join(means).iloc[list(policy.layers)].reset_index(drop=True)
 
 
 @table("policies", when=planned_for)

@@ -10,7 +10,7 @@ import pandas as pd
 from layerlens.analysis.policies import POLICIES
 from layerlens.errors import NotApplicable
 from layerlens.files.access import digest
-from layerlens.tables.calibration import layers
+from layerlens.tables.calibration import layers, tested
 from layerlens.tables.exit_policies import best_on_cal, policies
 from layerlens.tables.registry import Omissions
 from layerlens.trace import Trace
@@ -69,8 +69,9 @@ def compare_layers(runs: Runs) -> pd.DataFrame:
 
     `held_out` is a hash of the ids of the samples that the model was measured on.
     """
-    values = ["cost", "accuracy", "top5", "ece", "nll", "temperature", "ece_scaled", "nll_scaled"]
-    frame = _over_seeds(runs, layers, ["layer", "name"], values)
+    keys = ["layer", "name"]
+    values = ["cost", "accuracy", "agreement", "top5", "ece", "nll", "temperature", "ece_scaled", "nll_scaled"]
+    frame = _over_seeds(runs, lambda trace: layers(trace).reindex(columns=keys + values), keys, values)
     return frame.assign(
         held_out=frame["model"].map({name: _held_out(each) for name, each in group_seeds(runs).items()})
     )
@@ -84,7 +85,7 @@ def compare_policies(runs: Runs) -> pd.DataFrame:
     """One row per model, policy and threshold. `pareto` marks the deployable rows that no other beats in
     both accuracy and `macs`, among the models with the same classes and unit of cost."""
     keys = ["policy", "threshold", "setting", "deployable"]
-    frame = _over_seeds(runs, policies, keys, ["accuracy", "top5", "mean_layers", "cost", "macs"])
+    frame = _over_seeds(runs, _labelled_policies, keys, ["accuracy", "top5", "mean_layers", "cost", "macs"])
     frame["target_met"] = (frame["accuracy"] >= frame["threshold"]).astype("boolean").mask(frame["threshold"].isna())
     arena = frame["model"].map({name: _arena(traces[0]) for name, traces in group_seeds(runs).items()})
     ranked = frame[frame["deployable"]].assign(price=frame["macs"].fillna(frame["mean_layers"]), arena=arena)
@@ -92,6 +93,12 @@ def compare_policies(runs: Runs) -> pd.DataFrame:
     best_before = ranked.groupby("arena")["accuracy"].transform(lambda column: column.cummax().shift(fill_value=-1))
     frame["pareto"] = frame.index.isin(ranked.index[ranked["accuracy"] > best_before])
     return frame
+
+
+def _labelled_policies(trace: Trace) -> pd.DataFrame:
+    """Each model's agreement is with itself, so it cannot rank models."""
+    trace.required_rows("test", labelled=True)
+    return policies(trace)
 
 
 def _arena(trace: Trace) -> str:
@@ -109,7 +116,7 @@ def equal_cost(runs: Runs) -> pd.DataFrame:
         values = ["threshold", "setting", "accuracy", "mean_layers", "macs", "cal_accuracy"]
         frame = _over_seeds({large_name: large}, lambda trace: _within(trace, budget), ["policy"], values)  # noqa: B023
         if len(frame := frame[frame["runs"] == len(large)].drop(columns=["threshold_sd", "setting_sd"])):
-            full = pd.Series([layers(trace)["accuracy"].iloc[-1] for trace in small])
+            full = pd.Series([(tested(trace).label_rank[-1] == 0).mean() for trace in small])
             frames.append(
                 frame.assign(
                     chosen=np.arange(len(frame)) == frame["cal_accuracy"].argmax(),
@@ -129,6 +136,8 @@ def equal_cost(runs: Runs) -> pd.DataFrame:
 
 
 def _within(trace: Trace, budget: float) -> pd.DataFrame:
+    trace.required_rows("cal", labelled=True)
+    trace.required_rows("test", labelled=True)
     omissions, frames = Omissions(), []
     for name in (name for name, kind in POLICIES.items() if kind.deployable):
         with omissions.attempt(name):

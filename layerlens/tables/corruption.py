@@ -28,6 +28,7 @@ def _against_clean(trace: Trace, rows_of: Callable[[Trace], pd.DataFrame], compa
 @table("calibration", when=Trace.corrupted)
 def robustness(trace: Trace) -> pd.DataFrame:
     """One row per corruption, severity and layer. Each `_change` is corrupted minus clean."""
+    trace.required_rows("test", labelled=True)
     compared = ["accuracy", "ece", "ece_scaled", "nll"]
     return _against_clean(trace, lambda each: layers(each)[["layer", "name", *compared]], compared)
 
@@ -46,4 +47,4 @@ def robustness_decisions(trace: Trace) -> pd.DataFrame:
 @table("policies", when=Trace.corrupted)
 def robustness_policies(trace: Trace) -> pd.DataFrame:
     """One row per corruption, severity, policy and threshold, with whether the target is still met."""
-    return _against_clean(trace, policies, ["accuracy", "mean_layers", "cost"])
+    return _against_clean(trace, policies, ["accuracy", "agreement", "mean_layers", "cost"])

@@ -8,8 +8,11 @@ import pandas as pd
 from layerlens.analysis.policies import POLICIES
 from layerlens.analysis.sweep import THRESHOLDS, totals_by_exit
 from layerlens.errors import require_choice
+from layerlens.planning.goals import ACCURACY, AGREEMENT
+from layerlens.tables.measures import measure_for
 from layerlens.tables.registry import Omissions, listed, table
 from layerlens.trace import Trace
+from layerlens.trace.full_model import full_predictions
 
 Names = str | Iterable[str] | None
 
@@ -27,8 +30,11 @@ def _outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.nda
     rules = trace.rules(name)
     readings = (getattr(trace, kind.transform)() if kind.transform else trace).readings(split)
     flags = [readings.label_rank == 0, (readings.label_rank >= 0) & (readings.label_rank < 5)]
+    flags.append(readings.prediction == full_predictions(trace, split))
+    if (lengths := trace.lengths_in(split)) is not None:
+        flags.append(np.broadcast_to(lengths / lengths.sum(), readings.prediction.shape))
     totals = [totals_by_exit(rule.score(readings), flags) for rule in rules]
-    leaving, top1, top5 = np.concatenate(totals, axis=1)
+    leaving, top1, top5, agreeing, *by_length = np.concatenate(totals, axis=1)
     shares, labelled = leaving / len(rows), trace.has_answer[rows].sum() or np.nan
     thresholds = THRESHOLDS if kind.has_threshold else np.array([np.nan])
     prices = np.repeat([trace.relative_costs(rule.heads) for rule in rules], len(thresholds), axis=0)
@@ -38,9 +44,10 @@ def _outcomes(trace: Trace, name: str, split: str) -> tuple[pd.DataFrame, np.nda
             "threshold": np.tile(thresholds, len(rules)),
             "setting": np.repeat([float(rule.setting) for rule in rules], len(thresholds)),
             "accuracy": top1.sum(axis=1) / labelled,
+            "agreement": agreeing.sum(axis=1) / len(rows),
             "top5": top5.sum(axis=1) / labelled if trace.blocks else np.nan,
             "mean_layers": shares @ np.arange(1, len(trace.layers) + 1),
-            "cost": (shares * prices).sum(axis=1),
+            "cost": ((by_length[0] if by_length else shares) * prices).sum(axis=1),
         }
     )
     met = (frame["accuracy"] >= frame["threshold"]).astype("boolean")
@@ -74,21 +81,28 @@ def exits(trace: Trace, *, policy: Names = None) -> pd.DataFrame:
 
 def best_on_cal(trace: Trace, name: str, allowed: str, order: list[str]) -> pd.DataFrame:
     """The `test` row of the policy's setting that is first in `order` among those `allowed` on `cal`, if any."""
-    trace.required_rows("cal", labelled=True)
     on_cal = outcomes(trace, name, "cal")[0].assign(error=lambda rows: 1 - rows["accuracy"])
     best = on_cal.query(allowed).sort_values(order, kind="stable").head(1)
-    return outcomes(trace, name, "test")[0].loc[best.index].assign(cal_accuracy=best["accuracy"], cal_cost=best["cost"])
+    chosen_by = {f"cal_{column}": best[column] for column in (ACCURACY, AGREEMENT, "cost")}
+    return outcomes(trace, name, "test")[0].loc[best.index].assign(**chosen_by)
 
 
 @table("policies")
 def operating_points(trace: Trace, *, max_drop: float = 0.01) -> pd.DataFrame:
-    """One row per policy: its cheapest setting within `max_drop` of the last layer on `cal`, measured on `test`."""
-    trace.required_rows("cal", labelled=True)
-    floor = (trace.readings("cal", labelled=True).label_rank[-1] == 0).mean() - max_drop - 1e-12
+    """One row per policy: its cheapest setting within `max_drop` of the last layer on `cal`, measured on `test`.
+
+    `measure` says whether that is in accuracy or, without labels, in agreement.
+    """
+    measure = measure_for(trace)
+    floor = outcomes(trace, "static", "cal")[0][measure].iloc[-1] - max_drop - 1e-12
     # A policy on a transform would cost another pass over the logits of `cal`.
     names = [
         name
         for name, kind in POLICIES.items()
         if kind.deployable and not kind.transform and (trace.blocks or not kind.needs_logits)
     ]
-    return pd.concat([best_on_cal(trace, name, f"accuracy >= {floor}", ["cost"]) for name in names], ignore_index=True)
+    omissions, frames = Omissions(), []
+    for name in names:
+        with omissions.attempt(name):
+            frames.append(best_on_cal(trace, name, f"{measure} >= {floor}", ["cost"]).assign(measure=measure))
+    return omissions.join(frames)

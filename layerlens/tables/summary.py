@@ -7,6 +7,8 @@ import numpy as np
 import pandas as pd
 
 from layerlens.planning.chance import chance_warning
+from layerlens.planning.goals import AGREEMENT
+from layerlens.tables.measures import has_values, measure_in
 from layerlens.tables.saving import Analysis
 from layerlens.tables.text import grid
 from layerlens.tables.verdicts import certificate
@@ -35,6 +37,8 @@ def _decisions(tables: Tables) -> Iterator[str]:
         yield f"{overall['never_stable']:.0%} of the samples never keep one prediction for {WINDOW + 1} layers."
     if pd.notna(overall["sbw"]):
         yield f"{overall['sbw']:.0%} are wrong where they settle."
+    elif AGREEMENT in overall:
+        yield f"Where they settle, {overall['agreement']:.1%} agree with the full model."
 
 
 def _calibration(tables: Tables) -> Iterator[str]:
@@ -63,7 +67,12 @@ def describe_policy(row: pd.Series) -> str:
 def _exits(tables: Tables) -> Iterator[str]:
     best, policies = (tables["operating_points"].sort_values("cal_cost", kind="stable").iloc[0], tables["policies"])
     full = policies.query("policy == 'static'")["accuracy"].iloc[-1]
-    if pd.notna(full):
+    if measure_in(tables["operating_points"]) == AGREEMENT:
+        yield "Agreement is the share of samples that get the full model's prediction."
+        yield f"The cheapest way to keep it within a point of the last layer's on `cal` is {describe_policy(best)}."
+        yield f"On `test`: agreement {best['agreement']:.1%}, at {best['cost']:.0%} of the cost."
+        yield "Picking a setting on `cal` promises nothing; `layerlens plan --agreement` certifies one."
+    elif pd.notna(full):
         yield f"The cheapest way to stay within a point of the last layer on `cal` is {describe_policy(best)}."
         yield f"On `test`: accuracy {best['accuracy']:.1%}, against {full:.1%}, at {best['cost']:.0%} of the cost."
         if best["accuracy"] < full - NOTABLE_DROP:
@@ -123,13 +132,17 @@ def findings(tables: Tables) -> dict[str, str]:
 def _layer_grid(tables: Tables) -> list[str]:
     parts = [tables["layers"]] if "layers" in tables else []
     if "decision_layers" in tables:
-        parts.append(tables["decision_layers"].query(f"k == {WINDOW}").reset_index(drop=True))
+        settled = tables["decision_layers"].query(f"k == {WINDOW}").reset_index(drop=True)
+        parts.append(settled.rename(columns={AGREEMENT: "settled_agreement"}))
     if not parts:
         return []
     frame = pd.concat(parts, axis=1).loc[:, lambda joined: ~joined.columns.duplicated()]
     frame = frame.iloc[np.unique(np.linspace(0, len(frame) - 1, MAX_ROWS).round().astype(int))]
     percentages = {"cost": "cost", "accuracy": "accuracy", "ece": "ECE", "ece_scaled": "ECE scaled"}
     percentages |= {"share": "settle here", "sbw": "of those, wrong"}
+    if not has_values(frame, "accuracy") and not has_values(frame, "sbw"):
+        percentages = {"cost": "cost", AGREEMENT: AGREEMENT, "confidence": "confidence"}
+        percentages |= {"share": "settle here", "settled_agreement": "of those, agree"}
     formats = {"layer": ("layer", "d"), "name": ("name", "s")} | {
         key: (text, ".1%") for key, text in percentages.items()
     }
@@ -174,7 +187,7 @@ def chance_warnings(traces: Sequence[BaseTrace]) -> list[str]:
 
 def summarise_comparison(analysis: Analysis) -> str:
     parts, tables = [], analysis.tables
-    if "compare_layers" in tables:
+    if "compare_layers" in tables and has_values(tables["compare_layers"], "accuracy"):
         last = tables["compare_layers"].drop_duplicates("model", keep="last")
         columns = {"accuracy": "last layer's accuracy", "accuracy_sd": "sd", "ece": "ECE", "ece_sd": "sd"}
         parts.append(

@@ -1,4 +1,4 @@
-"""For each target accuracy: what each way of aiming at it achieves."""
+"""For each target accuracy, or without labels each target agreement: what each way of aiming at it achieves."""
 
 from contextlib import suppress
 
@@ -6,16 +6,18 @@ import numpy as np
 import pandas as pd
 
 from layerlens.analysis.sweep import THRESHOLDS
-from layerlens.planning import NotCertified, plan
+from layerlens.planning.certify import NotCertified, certify
+from layerlens.planning.goals import ACCURACY, Goal
 from layerlens.tables.certificate import certified
 from layerlens.tables.exit_policies import outcomes
+from layerlens.tables.measures import measure_for
 from layerlens.tables.registry import table
 from layerlens.trace import Trace
 
 AS_PUBLISHED = ("pcee", "pcee-ws")
 TUNED = ("confidence", "hybrid", "budgeted", "static")
-PLANS = 6
-COLUMNS = ["policy", "target", "threshold", "setting", "accuracy", "mean_layers", "cost"]
+PLANS, CONFIDENCE = 6, 0.95
+COLUMNS = ["policy", "target", "threshold", "setting", "accuracy", "agreement", "mean_layers", "cost"]
 
 
 @table("policies")
@@ -23,19 +25,19 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
     """One row per policy and target that it can aim at.
 
     PCEE takes the target as its threshold, `certified` is planned for a few of the targets, and the others
-    take their cheapest setting that reaches the target on `cal`.
+    take their cheapest setting that reaches the target on `cal`. `measure` names the column that is aimed at.
     """
-    trace.required_rows("cal", labelled=True)
-    trace.required_rows("test", labelled=True)
-    on_cal = (trace.readings("cal", labelled=True).label_rank == 0).mean(axis=1)
+    measure = measure_for(trace)
+    on_cal = outcomes(trace, "static", "cal")[0][measure]
     levels = THRESHOLDS[(on_cal.min() - 0.01 <= THRESHOLDS) & (on_cal.max() + 0.01 >= THRESHOLDS)]
     frames = [
         outcomes(trace, name, "test")[0].assign(target=lambda rows: rows["threshold"]).loc[np.isin(THRESHOLDS, levels)]
         for name in AS_PUBLISHED
+        if measure == ACCURACY
     ]
     for name in TUNED:
         cal, test = (outcomes(trace, name, split)[0] for split in ("cal", "test"))
-        reaches = cal["accuracy"].to_numpy() >= levels[:, None]
+        reaches = cal[measure].to_numpy() >= levels[:, None]
         cheapest = np.where(reaches, cal["cost"], np.inf).argmin(axis=1)
         frames.append(test.iloc[cheapest].assign(target=levels)[reaches.any(axis=1)])
     # Closer together near the top, where targets are usually set.
@@ -43,7 +45,7 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
     for level in levels[np.unique(places.astype(int))]:
         if 0 < level < 1:
             with suppress(NotCertified):
-                policy = plan(trace, accuracy=level, cost="macs", seed=seed)
+                policy = certify(trace, Goal(measure, float(level), CONFIDENCE), "macs", seed)
                 frames.append(certified(trace, policy).assign(policy="certified", threshold=np.nan, setting=np.nan))
     frame = pd.concat([part[COLUMNS] for part in frames], ignore_index=True)
-    return frame.assign(target_met=frame["accuracy"] >= frame["target"])
+    return frame.assign(measure=measure, target_met=frame[measure] >= frame["target"])

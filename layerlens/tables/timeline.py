@@ -9,6 +9,7 @@ from layerlens.analysis.calibration import group_mean
 from layerlens.analysis.decisions import count_flips, decide, depth_band
 from layerlens.tables.registry import by_layer, listed, table
 from layerlens.trace import Trace
+from layerlens.trace.full_model import full_predictions
 
 WINDOWS = (1, 2, 3, 4)
 BANDS = ("early", "mid", "late")
@@ -29,6 +30,7 @@ def _decided(trace: Trace, k: int) -> pd.DataFrame:
         needing_labels = {"ecsl": found.ecsl, "awf": found.awf, "correct": prediction == labels}
         return pd.DataFrame(
             {"k": k, "label": labels, "decision_layer": found.layer, "stable": found.stable, "prediction": prediction}
+            | {"agrees": prediction == full_predictions(trace, "test")}
             | {name: _if_labelled(values, labels) for name, values in needing_labels.items()}
         )
 
@@ -37,7 +39,7 @@ def _decided(trace: Trace, k: int) -> pd.DataFrame:
 
 @table("decisions")
 def decisions(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
-    """One row per sample and window k. `prediction` and `correct` are those at the decision layer."""
+    """One row per sample and window k. `prediction`, `agrees` and `correct` are those at the decision layer."""
     ids = pd.DataFrame({"sample_id": trace.ids[trace.rows("test")]})
     return pd.concat([ids.join(_decided(trace, window)) for window in listed(k, WINDOWS)], ignore_index=True)
 
@@ -55,7 +57,10 @@ def flips(trace: Trace) -> pd.DataFrame:
 
 @table("decisions")
 def decision_summary(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
-    """One row per window k. `sbw` is the share of decisions that are wrong."""
+    """One row per window k. `sbw` is the share of decisions that are wrong.
+
+    `agreement` is the share that are the full model's prediction.
+    """
     rows = []
     for window in listed(k, WINDOWS):
         decided = _decided(trace, window)
@@ -64,6 +69,7 @@ def decision_summary(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
         rows.append(
             {"k": window, "mean": layer.mean(), "median": np.median(layer), "sd": layer.std()}
             | {"never_stable": 1 - decided["stable"].mean(), **dict(zip(BANDS, bands, strict=True))}
+            | {"agreement": decided["agrees"].mean()}
             | {"sbw": 1 - decided["correct"].mean(), "ecsl": decided["ecsl"].mean(), "awf": decided["awf"].mean()}
         )
     return pd.DataFrame(rows)
@@ -71,7 +77,7 @@ def decision_summary(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
 
 @table("decisions")
 def decision_layers(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
-    """One row per window k and layer: the share deciding there, and `sbw`, which is NaN where nobody does."""
+    """One row per window k and layer: the share deciding there, and their `sbw` and `agreement`, or NaN if none."""
     depth, frames = len(trace.layers), []
 
     def shares(layer: pd.Series) -> np.ndarray:
@@ -86,6 +92,7 @@ def decision_layers(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
             count=np.bincount(decided["decision_layer"], minlength=depth),
             share=share,
             cumulative=share.cumsum(),
+            agreement=group_mean(decided["decision_layer"].to_numpy(), decided["agrees"].to_numpy(float), depth),
             sbw=1 - group_mean(labelled["decision_layer"].to_numpy(), labelled["correct"].to_numpy(float), depth),
             ecsl_share=shares(labelled["ecsl"]),
             awf_share=shares(labelled["awf"]),

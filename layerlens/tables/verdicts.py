@@ -5,25 +5,38 @@ from typing import Any
 
 import pandas as pd
 
-from layerlens.planning.goals import ACCURACY, MAX_DROP
-from layerlens.planning.policy import COST_WORDS
+from layerlens.planning.goals import ACCURACY, AGREEMENT, MAX_DROP, SHARES
+from layerlens.planning.policy import COST_WORDS, Policy
+from layerlens.tables.measures import has_values, measure_in
 from layerlens.tables.text import grid
+from layerlens.trace import BaseTrace
 from layerlens.trace.full_model import LAST_PROBE
 
 # A saving smaller than this is not worth the trouble of exits.
 WORTHWHILE = 0.05
 CLASSES_NAMED = 3
+ONE_SOURCE = (
+    "`cal` was cut from the same data as the heads' training samples, and a model is surer on data that trained it, "
+    "so the promise needs that data to have been new to the model."
+)
 
 
-def _accuracy_to_match(row: pd.Series) -> float:
-    return {ACCURACY: row["target"], MAX_DROP: row["full_accuracy"] - row["target"]}.get(row["goal"], row["accuracy"])
+def _to_match(row: pd.Series, measure: str) -> float:
+    """What a plain cut must reach to be as good as the policy."""
+    if row["goal"] == MAX_DROP:
+        return (row["full_accuracy"] if measure == ACCURACY else 1) - row["target"]
+    return row["target"] if row["goal"] in SHARES else row[measure]
 
 
 def certificate(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
     """From the three `certified` tables."""
     row, exits = tables["certified"].iloc[0], tables["certified_exits"]
-    unit, cost = COST_WORDS[row["cost_unit"]], row["planned_cost"]
+    unit, cost, measure = COST_WORDS[row["cost_unit"]], row["planned_cost"], measure_in(tables["certified"])
     yield row["promise"]
+    if row.get("cal_from_one_source"):
+        yield ONE_SOURCE
+    if AGREEMENT in row:
+        yield f"On `test`, agreement with {row['full_model']} is {row['agreement']:.1%}."
     if pd.notna(row["accuracy"]):
         full = f"{row['full_accuracy']:.1%} for {row.get('full_model', 'the last exit')}"
         yield f"On `test`, accuracy is {row['accuracy']:.1%}, against {full}."
@@ -33,8 +46,8 @@ def certificate(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
         yield f"Exiting is not worth it for this goal: it saves less than {WORTHWHILE:.0%}."
     elif len(exits) == 1:
         yield f"A plain cut of the model at {exits['name'].iloc[0]} is as good as any exits, so that is the policy."
-    elif row["cut_cost"] <= cost + WORTHWHILE / 2 and row["cut_accuracy"] >= _accuracy_to_match(row):
-        cut = f"accuracy {row['cut_accuracy']:.1%} at {row['cut_cost']:.1%} of the cost"
+    elif row["cut_cost"] <= cost + WORTHWHILE / 2 and row[f"cut_{measure}"] >= _to_match(row, measure):
+        cut = f"{measure} {row['cut_' + measure]:.1%} at {row['cut_cost']:.1%} of the cost"
         yield f"A plain cut at layer {row['cut_layer']:.0f} is as good for this goal, though not certified: {cut}."
     if "certified_classes" in tables:
         worst = (
@@ -45,27 +58,33 @@ def certificate(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
 
 
 def describe_plan(tables: Mapping[str, pd.DataFrame]) -> str:
-    formats = {
-        "layer": ("layer", "d"),
-        "name": ("name", "s"),
-        "share": ("leave here", ".1%"),
-        "accuracy": ("accuracy", ".1%"),
-    }
-    return "\n".join([*certificate(tables), "", grid(tables["certified_exits"], formats)])
+    formats = {"layer": ("layer", "d"), "name": ("name", "s"), "share": ("leave here", ".1%")}
+    exits = tables["certified_exits"]
+    return "\n".join([*certificate(tables), "", grid(exits, formats | _measured(exits))])
+
+
+def describe_untested(policy: Policy, trace: BaseTrace) -> str:
+    """For a run with no `test` samples."""
+    return f"{policy!r}\n{ONE_SOURCE}" if trace.provenance.get("cal_from_one_source") else repr(policy)
+
+
+def _measured(frame: pd.DataFrame) -> dict[str, tuple[str, str]]:
+    return {name: (name, ".1%") for name in (AGREEMENT, ACCURACY) if has_values(frame, name)}
 
 
 def describe_bench(result: Mapping[str, Any]) -> str:
     full = "full model, to the last probe" if result["full_model"] == LAST_PROBE else "full model"
     names = {"": result["policy"], "full_": full, "cut_": f"plain cut at layer {result['cut_layer']}"}
-    formats = {"accuracy": ("accuracy", ".1%"), "throughput": ("samples/s", ",.1f")}
+    formats = {"throughput": ("samples/s", ",.1f")}
     formats |= {f"latency_{name}_ms": (f"{name} ms", ".2f") for name in ("mean", "median", "p95")}
     rows = [
-        {"model": name} | {key: result[prefix + key] for key in formats}
+        {"model": name} | {key: result.get(prefix + key) for key in (*SHARES, *formats)}
         for prefix, name in names.items()
-        if prefix + "accuracy" in result
+        if prefix + "throughput" in result
     ]
+    frame = pd.DataFrame(rows)
     return (
-        f"{grid(pd.DataFrame(rows), {'model': ('', 's')} | formats)}\n\n"
+        f"{grid(frame, {'model': ('', 's')} | _measured(frame) | formats)}\n\n"
         f"In batches of {result['batch_size']}: {result['speedup']:.2f} times the full model's throughput "
         f"({result['predicted_speedup']:.2f} predicted).\n"
         f"One sample at a time, as in the ms columns: {result['latency_speedup']:.2f} times as fast on average.\n"

@@ -13,7 +13,7 @@ import pyarrow as pa
 
 from layerlens.analysis.costs import Costs
 from layerlens.display import html_card
-from layerlens.errors import NotApplicable, require_choice
+from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.files.access import digest, write_parquet
 from layerlens.trace.folder.logits import SPLITS
 from layerlens.trace.folder.manifest import SAMPLES, present_manifest
@@ -24,7 +24,10 @@ Value = TypeVar("Value")
 
 @dataclass(frozen=True, eq=False, repr=False, kw_only=True)
 class BaseTrace(ABC):
-    """`ids` and `split` hold one value per sample. `times` are measured seconds, where a run has them."""
+    """`ids` and `split` hold one value per sample. `times` are measured seconds, where a run has them.
+
+    `lengths` are tokens per sample, where samples differ in size. Mean costs then weigh each sample by its length.
+    """
 
     TASK: ClassVar[str]
 
@@ -33,12 +36,17 @@ class BaseTrace(ABC):
     layers: tuple[str, ...]
     costs: Costs
     times: Costs | None = None
+    lengths: np.ndarray | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
     path: Path | None = None
     id: str | None = None
     # Stands for the content before it has been read, so that an interrupted save can go on from where it was.
     resume_key: str | None = None
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False)
+
+    def __post_init__(self) -> None:
+        if self.lengths is not None and (self.lengths.shape != (len(self),) or not (self.lengths > 0).all()):
+            raise LayerlensError(f"`lengths` must hold one number above 0 for each of the {len(self):,} samples.")
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -64,6 +72,10 @@ class BaseTrace(ABC):
         if not len(rows := self.rows(split, labelled=labelled)):
             raise NotApplicable(f"the trace has no {'labelled ' if labelled else ''}`{split}` samples")
         return rows
+
+    def lengths_in(self, split: str | None = None) -> np.ndarray | None:
+        """The lengths of the samples of `cal`, of `test`, or of both, if the trace has lengths."""
+        return None if self.lengths is None else self.lengths[self.rows(split)]
 
     def costs_in(self, unit: str | None = None) -> Costs:
         """The measured times, unless the trace has none or `unit` asks for its other costs."""
@@ -95,13 +107,17 @@ class BaseTrace(ABC):
 
     def stage(self, folder: Path) -> dict[str, Any]:
         """Write the files into a staging folder, and return their manifest."""
-        write_parquet(self._samples(), folder / SAMPLES)
+        samples, content = self._samples(), [self.ids.tolist(), self.split == "cal"]
+        if self.lengths is not None:
+            samples = samples.append_column("length", pa.array(self.lengths))
+            content.append(self.lengths.tolist())
+        write_parquet(samples, folder / SAMPLES)
         described, checksum = self._write_outputs(folder)
         crcs = described.pop("crcs", {})
         for file in sorted([*folder.glob("*.parquet"), *folder.glob("predictions/*.parquet")]):
             crcs[file.relative_to(folder).as_posix()] = zlib.crc32(file.read_bytes())
         described |= {"task": self.TASK, "layers": self.layers, "costs": asdict(self.costs)}
-        identity = digest(described, checksum, self.ids.tolist(), self.split == "cal")
+        identity = digest(described, checksum, *content)
         times = self.times and asdict(self.times)
         written = {"layerlens": version("layerlens"), **self.provenance}
         return {
@@ -136,6 +152,7 @@ class BaseTrace(ABC):
             "layers": tuple(manifest["layers"]),
             "costs": costs(manifest["costs"]),
             "times": manifest["times"] and costs(manifest["times"]),
+            "lengths": samples["length"].to_numpy() if "length" in samples.column_names else None,
             "provenance": manifest["provenance"],
             "path": run,
             "id": manifest["id"],

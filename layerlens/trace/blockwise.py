@@ -139,7 +139,8 @@ class BlockwiseTrace(BaseTrace):
 
     def rules(self, policy: str) -> list[Rule]:
         """A policy's rules, fitted on `cal`."""
-        cal = Calibration(self.readings("cal", labelled=True), len(self.classes))
+        has_labels = len(self.rows("cal", labelled=True)) > 0
+        cal = Calibration(self.readings("cal", labelled=has_labels), len(self.classes))
         return self.cached(("rules", policy), lambda: POLICIES[policy].fit(cal))
 
     def require_logits(self) -> None:

@@ -20,6 +20,16 @@ def full_model_words(trace: Trace) -> str:
     return LAST_PROBE if probe else "the last layer"
 
 
+def full_predictions(trace: Trace, split: str) -> np.ndarray:
+    """What the full model predicts for each sample of a split. Agreement is the share of answers equal to these."""
+    return with_classifier(trace).readings(split).prediction[-1]
+
+
+def agrees(trace: Trace, split: str) -> np.ndarray:
+    """Where, in (layers, samples), the prediction is the full model's."""
+    return trace.readings(split).prediction == full_predictions(trace, split)
+
+
 def with_classifier(trace: Trace) -> Trace:
     """`trace`, unless it ends in a probe and has the classifier's predictions. Then those are one more layer.
 
