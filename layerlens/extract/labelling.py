@@ -54,7 +54,7 @@ def settle_classes(
     shared = [relabel(source, classes) for source in sources]
     if namings and classes == numbers:
         return Labelling([relabel(source, namings[0], [numbers]) for source in shared], [tuple(namings[0])])
-    if len(classes) == outputs:
+    if outputs and len(classes) == outputs:
         return Labelling(shared, _usual_orders(shared[0]))
     if not required:
         return Labelling(shared, [])

@@ -13,7 +13,7 @@ from layerlens.models.adapters import load_model
 from layerlens.models.tapped import TappedModel
 from layerlens.training.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET_SIZE, build_network
 
-TOKENS = (128,)
+TOKENS = (32,)
 
 
 @torch.inference_mode(False)

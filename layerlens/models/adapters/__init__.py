@@ -16,14 +16,14 @@ def load_model(model: str | Path | nn.Module, weights: str | Path | None = None,
     if isinstance(model, nn.Module):
         if weights:
             raise LayerlensError("`weights` is for a model given by name. Load them into the module yourself.")
-        return _adapted(model, type(model).__name__, None)
+        return _adapted(_unwrapped(model), type(model).__name__, None)
     name, file = str(model), Path(weights).expanduser() if weights else None
     recorded = str(file.absolute()) if file else None
     if code := user_code.file_and_function(name):
-        adapter = _adapted(user_code.build(*code), name, Origin(f"{code[0].resolve()}:{code[1]}", recorded))
+        module = _unwrapped(user_code.build(*code))
         if file:
-            load_weights(adapter.module, read_weights(file), f"{file} does not fit {name}")
-        return adapter
+            load_weights(module, read_weights(file), f"{file} does not fit {name}")
+        return _adapted(module, name, Origin(f"{code[0].resolve()}:{code[1]}", recorded))
     if transformers_models.is_transformers_name(name):
         if weights:
             raise LayerlensError("A transformers model brings its own weights. Give its folder, and drop --weights.")
@@ -43,10 +43,13 @@ def may_take_text(model: str | Path | nn.Module) -> bool:
     return bool(user_code.file_and_function(str(model))) or transformers_models.is_transformers_name(str(model))
 
 
-def _adapted(module: nn.Module, name: str, origin: Origin | None) -> Adapter:
+def _unwrapped(module: nn.Module) -> nn.Module:
     if isinstance(module, nn.DataParallel | nn.parallel.DistributedDataParallel):
-        return _adapted(module.module, name, origin)
-    module = getattr(module, "_orig_mod", module)
+        return _unwrapped(module.module)
+    return getattr(module, "_orig_mod", module)
+
+
+def _adapted(module: nn.Module, name: str, origin: Origin | None) -> Adapter:
     if transformers_models.is_from_transformers(module):
         return transformers_models.TransformersAdapter(module, name, origin)
     return (timm_models.TimmAdapter if timm_models.is_from_timm(module) else Adapter)(module, name, origin)

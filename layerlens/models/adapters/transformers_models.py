@@ -40,7 +40,8 @@ def is_transformers_name(name: str) -> bool:
 
 
 def is_from_transformers(module: nn.Module) -> bool:
-    return any(kind.__name__ == "PreTrainedModel" for kind in type(module).mro())
+    """A user's own subclass may have any head, so it counts as any other module."""
+    return type(module).__module__.startswith("transformers.") and hasattr(module, "base_model")
 
 
 @contextmanager
@@ -107,9 +108,7 @@ class TransformersAdapter(Adapter):
             module.config,
             origin.model if origin and Path(origin.model).is_dir() else module.name_or_path,
         )
-        architecture = next(kind.__name__ for kind in type(module).mro() if kind.__module__.startswith("transformers."))
-        if architecture.endswith("PreTrainedModel"):
-            architecture = type(module).__name__
+        architecture = type(module).__name__
         _require_supported(architecture, self.config, name)
         self.classifies = bool(CLASSIFIER.search(architecture))
         if not self.classifies:
@@ -155,10 +154,11 @@ class TransformersAdapter(Adapter):
 
     def _longest(self, of_tokenizer: int) -> int | None:
         limits = [of_tokenizer, getattr(self.config, "max_position_embeddings", NO_LIMIT)]
-        for name, module in self.module.named_modules():
+        modules: dict[str, Any] = dict(self.module.named_modules())
+        for name, module in modules.items():
             # RoBERTa counts positions from after its padding token.
             if name.endswith("position_embeddings") and (padding := getattr(module, "padding_idx", None)):
-                limits.append(module.num_embeddings - padding - 1)
+                limits.append(len(module.weight) - padding - 1)
         return min((limit for limit in limits if 0 < limit < NO_LIMIT), default=None)
 
     def signature(self, example: Inputs, keywords: Sequence[str] | None, token_mask: TokenMask | None) -> Signature:
