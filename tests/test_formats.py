@@ -62,6 +62,12 @@ def test_a_version_1_run_predicts_as_its_trace_says(name):
         np.testing.assert_allclose(found.confidence.numpy()[trace.ids], expected, atol=1e-4)
 
 
+def test_a_version_2_token_head_keeps_its_answer():
+    (head,), _ = load_heads(FIXTURES / "v2" / "tokens.safetensors")
+    expected = json.loads((FIXTURES / "v2" / "expected.json").read_text())["tokens"]
+    assert head(torch.arange(8.0)[None])[0].tolist() == pytest.approx(expected, rel=1e-4)
+
+
 def test_a_drop_on_a_version_1_run_is_against_its_classifier():
     run, (network, inputs) = FIXTURES / "migrations" / "named", released_models.named()
     found = ll.runtime.load(run, ll.plan(ll.load(run), max_drop=0), model=network)(**inputs)

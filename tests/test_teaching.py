@@ -1,11 +1,16 @@
 """Heads that are fitted to the model's own answers."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
 from torch import nn
 
 import layerlens as ll
+from layerlens.data.excerpts import with_excerpts
+from layerlens.data.locate import open_data
+from layerlens.data.texts import texts_of
 from layerlens.extract import extract
 from layerlens.heads.lens import fit_lens
 from layerlens.heads.modules import LinearHead, Slots, TokenHead
@@ -99,3 +104,23 @@ def test_a_token_head_ignores_padding_and_empty_slots(length):
     torch.testing.assert_close(head(padded), head(alone))
     if length <= 6:
         torch.testing.assert_close(alone, tokens.half().flatten(1))
+
+
+def test_strong_heads_do_not_learn_from_a_classifier_that_guesses(tmp_path):
+    model, inputs = teacher()
+    model[2].weight.data.zero_()
+    trace = extract(model, [(inputs, inputs[:, :3].argmax(dim=1))], tmp_path, probe="strong")
+    assert trace.provenance["fit_to"] == "labels"
+
+
+def test_excerpts_are_new_unlabelled_runs_of_a_texts_words(tmp_path):
+    (tmp_path / "pairs.csv").write_text("text1,text2,label\na b c d e f,g h i j,0\nk,,1\nl m,n,1\n")
+    train = open_data(tmp_path / "pairs.csv", text=[])[0]
+    more = with_excerpts(train, np.zeros(0, np.int64), seed=0)
+    assert more.labels.tolist() == [0, 1, 1] + [-1] * (len(more) - 3)
+    assert len(set(more.fingerprints)) == len(more) > 3
+    assert np.array_equal(more.fingerprints, replace(more, known_fingerprints=None).fingerprints)
+    whole = dict(zip(train.ids, map(texts_of, train.records()), strict=True))
+    for parent, record in zip(more.ids, more.records(), strict=True):
+        assert all(part in text for part, text in zip(texts_of(record), whole[parent], strict=True))
+    assert len(with_excerpts(train, held_out=more.fingerprints[3:], seed=0)) == 3

@@ -46,7 +46,9 @@ def test_sentences_without_labels_go_from_extract_to_predict(family, tmp_path):
     predicted = ll.runtime.predict(served, tmp_path / "new.txt")
     at_end = (predicted["name"] == "classifier").to_numpy()
     assert 0 < at_end.mean() < 1
-    np.testing.assert_allclose(predicted["confidence"][at_end], expected.softmax(dim=1).amax(dim=1).numpy()[at_end], atol=1e-3)
+    np.testing.assert_allclose(
+        predicted["confidence"][at_end], expected.softmax(dim=1).amax(dim=1).numpy()[at_end], atol=1e-3
+    )
     assert (predicted["layer"][rows_of(trace)] == served.decider.exits(trace, None)).mean() > 0.97
 
     # Neither its padding, on either side, nor its neighbours change a sample's answer.

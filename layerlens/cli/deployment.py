@@ -7,7 +7,7 @@ from typing import Annotated
 from typer import Option
 
 from layerlens.cli.allocator import keep_freed_memory
-from layerlens.cli.options import BatchSize, Data, Device, Label, Limit, Overwrite, Run, Seed, SkipUnreadable
+from layerlens.cli.options import BatchSize, Data, Device, Label, Limit, Overwrite, Run, Seed, SkipUnreadable, Text
 
 Policy = Annotated[str | None, Option(help="A policy file, or a name such as pcee. By default RUN/policy.json.")]
 Threshold = Annotated[float | None, Option(help="For a named policy.")]
@@ -51,6 +51,7 @@ def predict(
     model: OtherModel = None,
     weights: OtherWeights = None,
     label: Label = None,
+    text: Text = None,
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
     batch_size: BatchSize = None,
@@ -73,7 +74,9 @@ def predict(
         batch_size=batch_size,
     )
     write_result(
-        frame := runtime.predict(loaded, data, label=label, skip_unreadable=skip_unreadable), output, overwrite
+        frame := runtime.predict(loaded, data, label=label, text=text or (), skip_unreadable=skip_unreadable),
+        output,
+        overwrite,
     )
     shares = frame.sort_values("layer")["name"].value_counts(normalize=True, sort=False)
     left = ", ".join(f"{share:.0%} at {name}" for name, share in shares.items())
@@ -92,6 +95,7 @@ def bench(
     model: OtherModel = None,
     weights: OtherWeights = None,
     label: Label = None,
+    text: Text = None,
     device: Device = None,
 ) -> None:
     """Time a policy against the full model and a plain cut."""
@@ -109,5 +113,5 @@ def bench(
         device=device,
         batch_size=batch_size,
     )
-    result = runtime.bench(loaded, data, limit=limit, label=label)
+    result = runtime.bench(loaded, data, limit=limit, label=label, text=text or ())
     print(json.dumps(result, indent=1) if as_json else describe_bench(result))

@@ -117,7 +117,7 @@ class Assembler:
             "shapes": [site.layout.shape for site in lineup.sites[: lineup.layers]],
             "preprocessing": job.feed.preprocessing and asdict(job.feed.preprocessing),
             "precision": job.precision,
-            "train_samples": len(splits.train),
+            "train_samples": len(set(splits.train.ids)),
             "shared_with_training": splits.shared,
             "cal_from_one_source": job.feed.is_one_source and not job.adapter.checkpoint,
             "truncated": job.feed.truncated,

@@ -15,6 +15,7 @@ from layerlens.analysis.seeding import seeded_order
 from layerlens.data.batches import as_input, read_batches
 from layerlens.data.classes import relabel
 from layerlens.data.corruptions import Corruption
+from layerlens.data.excerpts import with_excerpts
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.loaders import Loader, as_batch, as_source, fingerprints_of
 from layerlens.data.source import Source
@@ -53,6 +54,10 @@ class Feed(ABC):
     def usual_length(self) -> int | None:
         """A count of tokens that few samples pass, if that is known before the pass."""
         return None
+
+    def varied(self, train: Source, held_out: np.ndarray, seed: int) -> Source:
+        """`train`, with any unlabelled samples that can be made from it. None has a `held_out` fingerprint."""
+        return train
 
     @abstractmethod
     def example(self, count: int) -> Inputs: ...
@@ -129,10 +134,7 @@ class TextFeed(FileFeed):
     def __init__(self, name: str, sources: Sequence[Source], tokenizing: Tokenizing) -> None:
         super().__init__(name, sources, None)
         self.tokenizing, self.keywords = tokenizing, tokenizing.names
-        for source in sources:
-            lengths, truncated = tokenizing.count(source)
-            self.lengths.update(zip(source.fingerprints.tolist(), lengths.tolist(), strict=True))
-            self.truncated += truncated
+        self.truncated = sum(map(self._measure, sources))
         if self.truncated:
             note(tokenizing.truncation_notice(self.truncated, sum(map(len, sources))))
 
@@ -145,6 +147,17 @@ class TextFeed(FileFeed):
         lengths = self._lengths_of(self.given[0])
         nearest = np.argsort(np.abs(lengths - lengths.mean()), kind="stable")[:count]
         return next(self._batches(self.given[0].subset(nearest), count, CPU, None, 0))
+
+    def varied(self, train: Source, held_out: np.ndarray, seed: int) -> Source:
+        more = with_excerpts(train, held_out, seed)
+        self._measure(more.subset(slice(len(train), None)))
+        return more
+
+    def _measure(self, source: Source) -> int:
+        """Notes the texts' lengths, and returns how many are cut short."""
+        lengths, truncated = self.tokenizing.count(source)
+        self.lengths.update(zip(source.fingerprints.tolist(), lengths.tolist(), strict=True))
+        return truncated
 
     def _lengths_of(self, source: Source) -> np.ndarray:
         return np.array([self.lengths[key] for key in source.fingerprints.tolist()])

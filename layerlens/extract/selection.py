@@ -42,9 +42,8 @@ class Selection:
         )
         return replace(self, splits=relabelled)
 
-    def without_unlabelled_training(self) -> "Selection":
-        train = self.splits.train
-        return replace(self, splits=replace(self.splits, train=train.subset(train.labelled)))
+    def trained_on(self, train: Source) -> "Selection":
+        return replace(self, splits=replace(self.splits, train=train))
 
     @property
     def traced(self) -> list[Source]:

@@ -24,8 +24,9 @@ from layerlens.extract.job import Job
 from layerlens.extract.labelling import Classes, Labelling, borne_out, settle_classes
 from layerlens.extract.lineup import OWN_EXITS, Lineup
 from layerlens.extract.selection import Selection
-from layerlens.extract.teaching import LABELS, Teaching, require_fittable
+from layerlens.extract.teaching import BOTH, LABELS, Teaching, require_fittable
 from layerlens.files.access import digest
+from layerlens.heads.probes import STRONG
 from layerlens.progress import note
 from layerlens.ranks import Ranks
 from layerlens.trace import BaseTrace, Trace
@@ -49,7 +50,11 @@ def run_steps(job: Job, ranks: Ranks, writer: RunWriter | None) -> None:
     samples = _fitting(job, samples, teaching)
 
     # 1. Cache the features: the one pass through the model.
-    _cache_features(job, store, samples, corruptions, labelling.orders)
+    _reserve_disk(store, samples, corruptions)
+    if _classifier_guesses(job, store, samples, labelling.orders) and teaching.fit_to == BOTH:
+        teaching = Teaching(LABELS)
+        samples = _fitting(job, samples, teaching)
+    _cache_features(job, store, samples, corruptions)
     samples = _in_the_models_order(job, store, samples, labelling.orders)
 
     # 2. Fit a head at each exit that the model has none for.
@@ -82,9 +87,12 @@ def _fitting(job: Job, samples: Selection, teaching: Teaching) -> Selection:
     """Unlabelled samples can only train a head that is fitted to the model."""
     if job.probe == OWN_EXITS:
         return samples
-    samples = samples.without_unlabelled_training() if teaching.fit_to == LABELS else samples
-    require_fittable(samples.splits.train, teaching)
-    return samples
+    train = samples.splits.train
+    train = train.subset(train.labelled) if teaching.fit_to == LABELS else train
+    require_fittable(train, teaching)
+    if job.probe == STRONG and teaching.fit_to != LABELS:
+        train = job.feed.varied(train, samples.keys(), job.seed)
+    return samples.trained_on(train)
 
 
 def _in_the_models_order(job: Job, store: FeatureStore, samples: Selection, orders: Sequence[Classes]) -> Selection:
@@ -102,33 +110,34 @@ def _labelled(samples: Selection, count: int) -> Source:
     return limited(source.subset(source.labelled), count, samples.seed)
 
 
-def _cache_features(
-    job: Job, store: FeatureStore, samples: Selection, corruptions: Sequence[Corruption], orders: Sequence[Classes]
-) -> None:
+def _reserve_disk(store: FeatureStore, samples: Selection, corruptions: Sequence[Corruption]) -> None:
+    sources = (samples.splits.train, *samples.traced, *map(samples.tested, corruptions))
+    store.reserve(store.missing_bytes(np.concatenate([source.fingerprints for source in sources])))
+
+
+def _cache_features(job: Job, store: FeatureStore, samples: Selection, corruptions: Sequence[Corruption]) -> None:
     splits = samples.splits
-    corrupted = [samples.tested(corruption) for corruption in corruptions]
-    keys = np.concatenate([source.fingerprints for source in (splits.train, *samples.traced, *corrupted)])
-    store.reserve(store.missing_bytes(keys))
-    if orders and (first := _labelled(samples, FIRST_SAMPLES)):
-        _check_classifier(job, store, first, orders)
     for title, source in (("Training", splits.train), ("Held-out", splits.held_out), ("Reserved", splits.reserve)):
         if source:
             job.feed.fill(source, f"{title} samples", store, job.batch_size)
-    for corruption, source in zip(corruptions, corrupted, strict=True):
-        job.feed.fill(source, corruption.name, store, job.batch_size, corruption, job.seed)
+    for corruption in corruptions:
+        job.feed.fill(samples.tested(corruption), corruption.name, store, job.batch_size, corruption, job.seed)
 
 
-def _check_classifier(job: Job, store: FeatureStore, first: Source, orders: Sequence[Classes]) -> None:
-    """Before the long pass, so that a mistake costs seconds."""
+def _classifier_guesses(job: Job, store: FeatureStore, samples: Selection, orders: Sequence[Classes]) -> bool:
+    """Asked before the long pass, so that a mistake costs seconds."""
+    if not orders or not (first := _labelled(samples, FIRST_SAMPLES)):
+        return False
     job.feed.fill(first, "First samples", store, job.batch_size)
     prediction = _own_predictions(job, store, first)
-    if all(is_at_chance(prediction, relabel(first, order).labels) for order in orders):
+    if guesses := all(is_at_chance(prediction, relabel(first, order).labels) for order in orders):
         note(
             f"WARNING: the model's own classifier is no better than guessing on its first {len(first):,} samples. "
             "Check the labels, the order of the classes (--classes) and the preprocessing (--image-size, --crop, "
             "--mean, --std). If it was never trained on these classes, pass --no-classifier. "
             "Extraction goes on, but `plan` will certify nothing."
         )
+    return guesses
 
 
 def _own_predictions(job: Job, store: FeatureStore, source: Source) -> np.ndarray:

@@ -10,7 +10,7 @@ from layerlens.heads.probes import STRONG
 
 LABELS, MODEL, BOTH = "labels", "model", "labels and model"
 # The model's softened answers also tell which samples are hard, and which classes alike.
-TEMPERATURE = 2.0
+TEMPERATURE, TEXT_TEMPERATURE = 2.0, 4.0
 STRONG_LABEL_SHARE = 0.5
 
 
@@ -28,10 +28,11 @@ class Teaching:
             raise LayerlensError("--fit-to model needs a classifier whose classes are the data's, and there is none.")
         if wanted == LABELS or not has_classifier:
             return cls(LABELS)
+        temperature = TEXT_TEMPERATURE if train.kind == "text" else TEMPERATURE
         if wanted == MODEL or not train.labelled.any():
-            return cls(MODEL, 0.0, TEMPERATURE)
+            return cls(MODEL, 0.0, temperature)
         if probe == STRONG:
-            return cls(BOTH, STRONG_LABEL_SHARE, TEMPERATURE)
+            return cls(BOTH, STRONG_LABEL_SHARE, temperature)
         # What a linear probe can read of the labels is the papers' question.
         return cls(LABELS if probe == "paper" or train.labelled.all() else BOTH)
 

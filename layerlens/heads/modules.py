@@ -154,15 +154,13 @@ class TokenHead(LinearHead):
         self.grid = Slots(*slots)
         self.arguments = {"slots": self.grid, "width": width, "outputs": outputs, "tokens": tokens}
         self.macs += tokens * width * (self.grid.channels + 3 * width + 2)
-        self.narrow, self.mix, self.attend = (
-            nn.Linear(self.grid.channels, width),
-            nn.Linear(3 * width, width),
-            nn.Linear(width, 1),
-        )
+        self.narrow: Any = nn.Linear(self.grid.channels, width)
+        self.mix: Any = nn.Linear(3 * width, width)
+        self.attend = nn.Linear(width, 1)
 
     def features(self, cells: Tensor) -> Tensor:
         tokens = cells.unflatten(1, (-1, self.grid.channels)).float()
-        return self.pooled(tokens, tokens.abs().amax(dim=2) > 0)
+        return self.pooled(tokens, torch.linalg.vector_norm(tokens, dim=2) > 0)
 
     def pooled(self, tokens: Tensor, filled: Tensor) -> Tensor:
         """From tokens (samples, slots, channels), and a mask of the slots that hold one."""
@@ -172,6 +170,12 @@ class TokenHead(LinearHead):
         mixed = narrow + nn.functional.gelu(self.mix(torch.cat([padded[:, :-2], narrow, padded[:, 2:]], dim=2)))
         attention = self.attend(mixed).masked_fill(~real, EMPTY).softmax(dim=1)
         return torch.cat([(attention * mixed).sum(dim=1), mixed.masked_fill(~real, LOWEST).amax(dim=1)], dim=1)
+
+    def for_inference(self, device: torch.device) -> Head:
+        head = copy.deepcopy(self).to(device)
+        if onednn.supports(device):
+            head.narrow, head.mix = (onednn.Linear(layer.weight, layer.bias) for layer in (head.narrow, head.mix))
+        return head
 
 
 class BayesianHead(LinearHead):

@@ -10,8 +10,8 @@ from layerlens.heads.modules import Slots, TokenHead
 from layerlens.heads.targets import Targets
 
 WIDTH = 96
-BATCH, EPOCHS, MIN_STEPS = 32, 5, 400
-LEARNING_RATE, WEIGHT_DECAY, DROPOUT = 3e-3, 0.05, 0.15
+BATCH, EPOCHS, MIN_STEPS = 32, 3, 400
+LEARNING_RATE, WEIGHT_DECAY, DROPOUT = 2e-3, 0.05, 0.15
 # Batches are of similar length, to within about this many tokens.
 JITTER = 4
 
@@ -32,7 +32,7 @@ def fit_tokens(
     mean, scale = some.mean(dim=0), usable_scale(some.std(dim=0), some.mean(dim=0))
 
     per_epoch = -(-count // BATCH)
-    epochs = max(EPOCHS, min(-(-MIN_STEPS // per_epoch), 4 * EPOCHS))
+    epochs = max(EPOCHS, min(-(-MIN_STEPS // per_epoch), 6 * EPOCHS))
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=WEIGHT_DECAY, foreach=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, epochs * per_epoch + 1, pct_start=0.1)
     for _ in range(epochs):

@@ -53,8 +53,13 @@ class Layout:
         arranged = tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
         if isinstance(grid, Slots):
             # Slots that no sample of the batch fills are left off.
-            tokens = self._segment_means(arranged, keep, min(grid.size, arranged.shape[2]), spread=False)
-            return tokens.transpose(1, 2).half().clamp(-HALF_MAX, HALF_MAX).flatten(1)
+            if keep is not None and keep.shape[1] == arranged.shape[2] <= grid.size and _real_come_first(keep):
+                tokens = arranged.transpose(1, 2).to(torch.float16, copy=True)
+                tokens[~keep] = 0
+            else:
+                count = min(grid.size, arranged.shape[2])
+                tokens = self._segment_means(arranged, keep, count, spread=False).transpose(1, 2).half()
+            return tokens.clamp_(-HALF_MAX, HALF_MAX).flatten(1)
         if self.patches:
             arranged = arranged[:, :, self.prefix :].unflatten(2, self.patches)
         elif arranged.ndim == 3:
@@ -77,6 +82,11 @@ class Layout:
         member = keep[..., None] & (segment[..., None] == torch.arange(count, device=keep.device))
         with torch.autocast(arranged.device.type, enabled=False):
             return arranged.float().masked_fill(~keep[:, None], 0) @ (member / member.sum(1, keepdim=True).clamp(min=1))
+
+
+def _real_come_first(keep: Tensor) -> bool:
+    """Only asked on a CPU, since any other device would have to be waited for."""
+    return keep.is_cpu and bool((keep[:, :-1] >= keep[:, 1:]).all())
 
 
 def find_layout(tap: Tap, survey: Survey, larger: Survey, adapter: Adapter) -> Layout:

@@ -81,9 +81,9 @@ def bench(
     for prefix, layer in (("full_", full), ("cut_", cut)):
         if layer is not None:
             models[prefix] = EarlyExitModel(model.parts, PlainCut(layer), model.device, model.batch_size)
-    seconds, answers = _throughput(models, samples)
+    seconds, answers = _throughput(models, samples, samples_vary=trace.lengths is not None)
     latencies = _latency(models, samples.singles)
-    costs, lengths = whole.costs_in(), None if trace.lengths is None else trace.lengths[trace.rows("test")]
+    costs, lengths = whole.costs_in(), trace.lengths_in("test")
     result: dict[str, Any] = {
         "policy": decider.name,
         "threshold": decider.threshold,
@@ -175,14 +175,17 @@ def _turns(batches: Iterable[Batch]) -> Iterator[list[Any]]:
         yield turn
 
 
-def _throughput(models: dict[str, EarlyExitModel], samples: _Samples) -> tuple[dict[str, float], dict[str, np.ndarray]]:
+def _throughput(
+    models: dict[str, EarlyExitModel], samples: _Samples, samples_vary: bool
+) -> tuple[dict[str, float], dict[str, np.ndarray]]:
     seconds = dict.fromkeys(models, 0.0)
     answers: dict[str, list[np.ndarray]] = {name: [] for name in models}
     with progress("Throughput", len(samples.labels), "samples") as advance:
         for number, turn in enumerate(_turns(samples.batches)):
             for name in np.roll(list(models), number).tolist():
                 if number == 0:
-                    models[name].stream(turn[:1])
+                    # Kernels are prepared once for each shape, and texts come in many.
+                    models[name].stream(turn if samples_vary else turn[:1])
                 elapsed, prediction = _timed(models[name], turn)
                 if elapsed < SHORT_TURN_SECONDS:
                     # Preparing kernels for a new size of last batch, which happens once, would dominate it.

@@ -3,6 +3,7 @@
 import inspect
 import json
 import re
+import sys
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -53,8 +54,10 @@ def _loading(what: str, name: str) -> Iterator[Any]:
         raise LayerlensError(
             f"{name} needs the transformers library. In layerlens's folder, run: pip install '.[transformers]'"
         ) from error
-    verbosity = transformers.logging.get_verbosity()
+    verbosity, had_bars = transformers.logging.get_verbosity(), transformers.logging.is_progress_bar_enabled()
     transformers.logging.set_verbosity_error()
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
     try:
         if Path(name).is_dir():
             try:
@@ -66,6 +69,8 @@ def _loading(what: str, name: str) -> Iterator[Any]:
                 yield transformers
     finally:
         transformers.logging.set_verbosity(verbosity)
+        if had_bars:
+            transformers.logging.enable_progress_bar()
 
 
 def _require_supported(architecture: str, config: Any, name: str) -> None:
