@@ -5,12 +5,14 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from torch import nn
 
 import layerlens as ll
-from layerlens.data.excerpts import with_excerpts
+from layerlens.data.images import decode
 from layerlens.data.locate import open_data
 from layerlens.data.texts import texts_of
+from layerlens.data.variations import with_excerpts, with_views
 from layerlens.extract import extract
 from layerlens.heads.lens import fit_lens
 from layerlens.heads.modules import LinearHead, Slots, TokenHead
@@ -124,3 +126,14 @@ def test_excerpts_are_new_unlabelled_runs_of_a_texts_words(tmp_path):
     for parent, record in zip(more.ids, more.records(), strict=True):
         assert all(part in text for part, text in zip(texts_of(record), whole[parent], strict=True))
     assert len(with_excerpts(train, held_out=more.fingerprints[3:], seed=0)) == 3
+
+
+def test_a_view_is_a_mirrored_part_of_its_image(tmp_path):
+    for shade in (0, 100):
+        ramp = np.broadcast_to(np.arange(shade, shade + 120, 3, dtype=np.uint8)[:, None], (20, 40, 3))
+        Image.fromarray(ramp).save(tmp_path / f"{shade}.png")
+    more = with_views(open_data(tmp_path)[0], seed=0)
+    first, second, *views = (np.asarray(decode(record, ""))[0, :, 0] for record in more.records())
+    assert (more.ids.tolist(), len(set(more.fingerprints))) == (["0.png", "100.png"] * 2, 4)
+    for original, view in zip((first, second), views, strict=True):
+        assert original[0] <= view[-1] < view[0] - 90 < view[0] <= original[-1] + 1

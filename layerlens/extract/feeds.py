@@ -15,12 +15,12 @@ from layerlens.analysis.seeding import seeded_order
 from layerlens.data.batches import as_input, read_batches
 from layerlens.data.classes import relabel
 from layerlens.data.corruptions import Corruption
-from layerlens.data.excerpts import with_excerpts
 from layerlens.data.images import Preprocessing, decode
 from layerlens.data.loaders import Loader, as_batch, as_source, fingerprints_of
 from layerlens.data.source import Source
 from layerlens.data.splits import first_copies
 from layerlens.data.tokens import Tokenizing
+from layerlens.data.variations import with_excerpts, with_views
 from layerlens.devices import CPU, to_device
 from layerlens.errors import LayerlensError
 from layerlens.extract.feature_store import FeatureStore
@@ -91,6 +91,9 @@ class FileFeed(Feed):
 
     def sources(self, store: FeatureStore) -> list[Source]:
         return [store.ranks.fingerprinted(source) for source in self.given]
+
+    def varied(self, train: Source, held_out: np.ndarray, seed: int) -> Source:
+        return with_views(train, seed) if train.kind == "images" else train
 
     def fill(
         self,

@@ -31,7 +31,7 @@ from layerlens.trace.folder.latency import replace_latency
 from layerlens.trace.full_model import full_model_words, with_classifier
 
 TURN_BYTES, MAX_TURN = 300 << 20, 2048
-SHORT_TURN_SECONDS = 1
+SHORT_TURN_SECONDS = 5
 LATENCY_SAMPLES = 200
 
 
