@@ -146,7 +146,8 @@ def test_padded_sequences_of_changing_length(tmp_path, probe):
     trace = extract(Reader(), batches[:3], tmp_path, test=batches[3:], taps="words,pool", probe=probe, classifier=False)
     model = ll.runtime.load(tmp_path, "budgeted", setting=1, model=Reader(), batch_size=16)
     result = model.stream(batch[:2] for batch in batches)
-    assert_matches_offline(model, ll.runtime.Prediction(*(column[150:][trace.rows("test")] for column in result)))
+    tested = 150 + trace.ids[trace.rows("test")]
+    assert_matches_offline(model, ll.runtime.Prediction(*(column[tested] for column in result)))
 
 
 def test_what_cannot_run_is_refused_with_the_reason(table_run, tmp_path):

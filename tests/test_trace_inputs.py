@@ -39,7 +39,10 @@ def test_unlabelled_samples_are_counted_and_left_out(arrays, mark):
     kept, split = np.arange(600) % 3 > 0, np.where(np.arange(600) % 2, "cal", "test")
     marked = ll.Trace.from_logits(logits, np.where(kept, labels, mark), split)
     removed = ll.Trace.from_logits(logits[:, kept], labels[kept], split[kept], ids=np.flatnonzero(kept))
-    pd.testing.assert_frame_equal(ll.tables.layers(marked), ll.tables.layers(removed))
+    found, everyone = ll.tables.layers(marked), ll.tables.layers(ll.Trace.from_logits(logits, labels, split))
+    label_free = found.filter(like="agreement").columns
+    pd.testing.assert_frame_equal(found.drop(columns=label_free), ll.tables.layers(removed).drop(columns=label_free))
+    pd.testing.assert_frame_equal(found[label_free], everyone[label_free])
     for table, column in (
         (ll.tables.policies, "accuracy"),
         (ll.tables.sets, "coverage"),

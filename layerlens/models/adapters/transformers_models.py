@@ -162,8 +162,8 @@ class TransformersAdapter(Adapter):
         modules: dict[str, Any] = dict(self.module.named_modules())
         for name, module in modules.items():
             # RoBERTa counts positions from after its padding token.
-            if name.endswith("position_embeddings") and (padding := getattr(module, "padding_idx", None)):
-                limits.append(len(module.weight) - padding - 1)
+            if name.endswith("position_embeddings") and getattr(module, "padding_idx", None):
+                limits.append(len(module.weight) - module.padding_idx - 1)
         return min((limit for limit in limits if 0 < limit < NO_LIMIT), default=None)
 
     def signature(self, example: Inputs, keywords: Sequence[str] | None, token_mask: TokenMask | None) -> Signature:
@@ -181,7 +181,7 @@ class TransformersAdapter(Adapter):
     def default_taps(self) -> list[str] | None:
         """The embeddings and the blocks. A model in stages, such as a ResNet, is tapped like any other."""
         modules = dict(self.module.named_modules())
-        count = getattr(self.config, "num_hidden_layers", None)
+        count = getattr(self.config, "num_hidden_layers", -1)
         lists = [name for name, module in modules.items() if isinstance(module, nn.ModuleList) and len(module) == count]
         if len(lists) != 1 or hasattr(self.config, "depths"):
             return None
