@@ -28,6 +28,11 @@ PAIRS = (
 BETWEEN = b"\xff"
 
 
+def named_columns(text: str | Sequence[str]) -> list[str]:
+    """The columns that `--text` names."""
+    return text.split(",") if isinstance(text, str) else list(text)
+
+
 def texts_of(record: Record) -> list[str]:
     return [part.decode() for part in bytes(record).split(BETWEEN)]
 

@@ -22,15 +22,15 @@ def with_excerpts(train: Source, held_out: np.ndarray, seed: int) -> Source:
     """`train`, and then runs of its texts' words. None has a `held_out` fingerprint."""
     random, originals = np.random.default_rng(seed), list(train.records())
     taken = {*train.fingerprints.tolist(), *held_out.tolist()}
-    parents, excerpts = [], list[bytes]()
+    parents, keys, excerpts = [], [], list[bytes]()
     for parent in _parents(train, EXCERPTS_PER_TEXT):
         record = BETWEEN.join(_excerpt(text, random).encode() for text in texts_of(originals[parent]))
-        if fingerprint(record) not in taken:
-            taken.add(fingerprint(record))
+        if (key := fingerprint(record)) not in taken:
+            taken.add(key)
+            keys.append(key)
             parents.append(parent)
             excerpts.append(record)
-    keys = np.array(list(map(fingerprint, excerpts)), np.int64)
-    return _extended(train, parents, keys, lambda rows: (excerpts[row] for row in rows))
+    return _extended(train, parents, np.array(keys, np.int64), lambda rows: (excerpts[row] for row in rows))
 
 
 def with_views(train: Source, seed: int) -> Source:

@@ -14,6 +14,7 @@ from layerlens.data.images import Preprocessing
 from layerlens.data.locate import open_data
 from layerlens.data.source import Source
 from layerlens.data.splits import limited
+from layerlens.data.texts import named_columns
 from layerlens.devices import choose_batch_size, choose_device, choose_dtype, describe
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.extract import bookkeeping
@@ -83,7 +84,7 @@ def extract(
     weights : a file of weights, for a model given by name.
     classes : the class names, in the order of the model's outputs. For a loader, they name its labels.
     classifier : False ends the trace in a probe, even if the model has as many outputs as the data has classes.
-    fit_to : "labels", or "model" for the answers of its own classifier. By default labels where there are any.
+    fit_to : "labels", or "model" for its own classifier's answers. By default it follows the labels and the probe.
     text : the column of a table that holds the text, or two for pairs, if that is not evident.
     max_length : the most tokens of a text that are read. By default as many as the model takes.
     label : the column of a table that holds the classes.
@@ -122,7 +123,7 @@ def extract(
         _refuse_any("files", regression=regression or None, token_mask=token_mask)
         # Where it can be, the data is opened first: a mistake in it should not wait for a download of weights.
         early = load_model(model, weights) if may_take_text(model) else None
-        columns = text.split(",") if isinstance(text, str) else list(text)
+        columns = named_columns(text)
         is_text = bool(columns or max_length or (early and early.takes_text))
         opened = open_data(data, test, label=label, target=target, text=columns if is_text else None)
         sources = [limited(source, limit, seed) for source in opened if source is not None]

@@ -11,6 +11,7 @@ from layerlens.data.images import Preprocessing
 from layerlens.data.loaders import Batch, as_batch
 from layerlens.data.locate import open_data
 from layerlens.data.source import Source
+from layerlens.data.texts import named_columns
 from layerlens.devices import to_device
 from layerlens.errors import LayerlensError
 from layerlens.progress import note
@@ -24,7 +25,7 @@ def open_inputs(model: EarlyExitModel, data: str | Path, label: str | None, text
     description = model.description
     if not description.preprocessing and not description.columns:
         raise LayerlensError("This run was made from a DataLoader, so give one here too, from Python.")
-    chosen = text.split(",") if isinstance(text, str) else list(text)
+    chosen = named_columns(text)
     main, held_out = open_data(
         data, label=label, columns=description.columns, text=chosen if description.tokenizing else None
     )
