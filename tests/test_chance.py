@@ -8,7 +8,7 @@ from samples import synthetic_logits
 
 import layerlens as ll
 from layerlens.analysis.chance import is_at_chance
-from layerlens.tables.summary import chance_warning, summarise
+from layerlens.report.summary import chance_warning, summarise
 from layerlens.trace.attachments import Baseline
 
 

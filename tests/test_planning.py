@@ -11,8 +11,8 @@ import layerlens as ll
 from layerlens.analysis import Costs
 from layerlens.analysis.bounds import binomial_lower_bound, mean_is_below
 from layerlens.planning import certify
+from layerlens.report.verdicts import certificate, describe_plan
 from layerlens.tables.saving import save_policy
-from layerlens.tables.verdicts import certificate, describe_plan
 
 COSTS = [1, 2, 4, 7, 10]
 

@@ -4,9 +4,9 @@ import pytest
 from samples import synthetic_logits
 
 import layerlens as ll
+from layerlens.report.summary import summarise
 from layerlens.tables.comparison import group_seeds
 from layerlens.tables.registry import TABLES
-from layerlens.tables.summary import summarise
 
 PROMISED = {
     "layers": "layer name accuracy ece nll temperature ece_scaled nll_scaled",

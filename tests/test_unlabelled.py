@@ -12,9 +12,9 @@ from scipy.stats import binom
 import layerlens as ll
 from layerlens.cli import deployment, offline
 from layerlens.figures import writing
+from layerlens.report.verdicts import describe_bench, describe_plan
 from layerlens.tables.certificate import best_plain_cut
 from layerlens.tables.saving import save_policy
-from layerlens.tables.verdicts import describe_bench, describe_plan
 from layerlens.trace.attachments import Baseline
 
 COSTS = [1, 2, 4, 7, 10]

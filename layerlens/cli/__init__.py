@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import typer
 
-from layerlens.cli import deployment, models, offline
+from layerlens.cli import deployment, importing, models, offline, planning, samples
 from layerlens.errors import LayerlensError
 
 app = typer.Typer(
@@ -22,12 +22,12 @@ COMMANDS: list[Callable[..., None]] = [
     models.demo,
     models.layers,
     models.extract,
-    offline.import_,
+    importing.import_,
     models.train,
     offline.analyze,
     offline.figures,
-    offline.sets,
-    deployment.plan,
+    samples.sets,
+    planning.plan,
     deployment.predict,
     deployment.bench,
 ]

@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from layerlens.cli import offline
+from layerlens.cli import importing, offline
 from layerlens.cli.allocator import keep_freed_memory
 from layerlens.cli.options import (
     BatchSize,
@@ -47,7 +47,7 @@ def layers(
 ) -> None:
     """List a model's tap points, shapes and cumulative cost."""
     from layerlens.extract import list_layers
-    from layerlens.tables.text import grid
+    from layerlens.report.text import grid
 
     frame = list_layers(model, taps=taps, shape=numbers(shape, int))
     frame = frame.assign(shape=[" x ".join(map(str, shape)) for shape in frame["shape"]], macs=frame["macs"] / 1e6)
@@ -129,7 +129,7 @@ def extract(
         seed=seed,
         overwrite=overwrite,
     )
-    offline.announce(trace)
+    importing.announce(trace)
 
 
 def train(

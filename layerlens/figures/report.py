@@ -9,8 +9,8 @@ from jinja2 import Environment, FileSystemLoader
 
 from layerlens.figures.catalogue import Tables
 from layerlens.figures.typeset import Miss, Printed
+from layerlens.report.summary import chance_warnings, comparison_findings, findings, headline
 from layerlens.tables.measures import measure_in
-from layerlens.tables.summary import chance_warnings, comparison_findings, findings, headline
 from layerlens.trace import BaseTrace
 
 SHOWN = ("model", "weights", "probe", "heads", "data", "imported_from", "train_samples", "preprocessing", "training")

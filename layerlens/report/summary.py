@@ -8,10 +8,10 @@ import pandas as pd
 
 from layerlens.planning.chance import chance_warning
 from layerlens.planning.goals import AGREEMENT
+from layerlens.report.text import grid
+from layerlens.report.verdicts import certificate
 from layerlens.tables.measures import has_values, measure_in
 from layerlens.tables.saving import Analysis
-from layerlens.tables.text import grid
-from layerlens.tables.verdicts import certificate
 from layerlens.trace import BaseTrace, Trace
 
 Tables = Mapping[str, pd.DataFrame]
