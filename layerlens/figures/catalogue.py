@@ -1,8 +1,8 @@
-"""A register of figures or printed tables, each with its caption and the saved table that it needs."""
+"""A register of figures or printed tables, each with its title, its caption and the saved table that it needs."""
 
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar, get_args
 
 import pandas as pd
 
@@ -10,6 +10,10 @@ from layerlens.tables.measures import has_values
 
 Tables = Mapping[str, pd.DataFrame]
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+# What an entry helps to answer, in the report's order. `papers` only reproduces one of the papers' figures or tables.
+Question = Literal["calibration", "decisions", "exits", "samples", "papers"]
+QUESTIONS: tuple[Question, ...] = get_args(Question)
 
 # What a user can do about a missing table, if `analyze` alone does not make it.
 REMEDIES = {
@@ -28,16 +32,22 @@ FROM_LABELS |= {"anytime", "monotonicity", "trajectories", "accuracy", "ece", "t
 
 @dataclass(frozen=True)
 class Entry:
+    """`title` and `caption` are plain text, and the caption is one sentence."""
+
+    question: Question
+    title: str
+    caption: str
     table: str
     column: str | None
-    caption: str
     make: Callable[..., Any]
     unlabelled: str | None
 
 
 class Catalogue(dict[str, Entry]):
+    """Entries by file name. Those of one question are in the order in which to read them."""
+
     def entry(
-        self, table: str, column: str | None = None, *, name: str | None = None, unlabelled: str | None = None
+        self, question: Question, title: str, table: str, column: str | None = None, *, unlabelled: str | None = None
     ) -> Callable[[Function], Function]:
         """The function names the file, and its docstring is the caption. It is called once `column` has values.
 
@@ -45,7 +55,8 @@ class Catalogue(dict[str, Entry]):
         """
 
         def register(make: Function) -> Function:
-            self[name or make.__name__] = Entry(table, column, " ".join((make.__doc__ or "").split()), make, unlabelled)
+            caption = " ".join((make.__doc__ or "").split())
+            self[make.__name__] = Entry(question, title, caption, table, column, make, unlabelled)
             return make
 
         return register

@@ -17,69 +17,79 @@ COST = {"mean_layers": ("Mean layers", ".2f"), "cost": ("Cost", ".1%")}
 COMPARED = ("pcee", "pcee-ws", "confidence", "laplace")
 
 
-@paper_table("layers")
+@paper_table("papers", "Where the model is read", "layers")
 def anchors(layers: pd.DataFrame, _: Tables) -> Printed:
-    """Where the model is read, and the cost of leaving there as a share of the plain model's."""
+    """The layers that are read, and the cost of leaving at each as a share of the full model's."""
     return printed(layers, **LAYER, shape=("Channels x positions", "s"), cost=("Cost", ".1%"))
 
 
-@paper_table("compare_layers", "accuracy", name="accuracy_by_model")
-@paper_table("layers", "accuracy")
+@paper_table("decisions", "Accuracy at each layer", "layers", "accuracy")
 def accuracy_by_layer(layers: pd.DataFrame, _: Tables) -> Printed:
-    """Accuracy and expected calibration error at each layer, with a 95% interval or the deviation over seeds."""
+    """Accuracy with its 95% interval, and expected calibration error (ECE), at each layer."""
     interval = {"accuracy_low": ("Low", ".2%"), "accuracy_high": ("High", ".2%")}
     return printed(layers, **MODEL, **LAYER, **ACCURACY, **interval, top5=("Top-5", ".2%"), ece=("ECE", ".2%"))
 
 
-@paper_table("layers", "agreement")
+@paper_table("decisions", "Accuracy of each model", "compare_layers", "accuracy")
+def accuracy_by_model(layers: pd.DataFrame, tables: Tables) -> Printed:
+    """Accuracy and expected calibration error (ECE) at each layer, as the mean and deviation over seeds."""
+    return accuracy_by_layer(layers, tables)
+
+
+@paper_table("decisions", "Agreement at each layer", "layers", "agreement")
 def agreement_by_layer(layers: pd.DataFrame, _: Tables) -> Printed:
-    """The share of samples that get the full model's prediction at each layer, with a 95% interval."""
+    """The share of samples that get the full model's prediction at each layer, with its 95% interval."""
     return printed(layers, **LAYER, **AGREEMENT, agreement_low=("Low", ".2%"), agreement_high=("High", ".2%"))
 
 
-@paper_table("layers", "temperature")
+@paper_table("papers", "Temperatures", "layers", "temperature")
 def temperatures(layers: pd.DataFrame, _: Tables) -> Printed:
-    """Temperature scaling, fitted on the calibration split."""
+    """Each layer's temperature (T), fitted on the calibration split, with the expected calibration error (ECE) and
+    negative log-likelihood (NLL) before and after."""
     errors = {"ece": ("ECE raw", ".2%"), "ece_scaled": ("ECE scaled", ".2%")}
     losses = {"nll": ("NLL raw", ".3f"), "nll_scaled": ("NLL scaled", ".3f")}
     return printed(layers, **LAYER, temperature=("T", ".3f"), **errors, **losses)
 
 
-@paper_table("decision_summary")
+@paper_table("papers", "Depth of decisions", "decision_summary")
 def decision_depth(summary: pd.DataFrame, _: Tables) -> Printed:
-    """The layer at which a prediction first stands for k + 1 layers."""
+    """The layer, counted from 0, at which a prediction first stands for k + 1 layers."""
     spread = {"mean": ("Mean", ".2f"), "median": ("Median", ".1f"), "sd": ("SD", ".2f")}
     bands = {name: (name.capitalize(), ".1%") for name in ("early", "mid", "late")}
     return printed(summary, k=("k", "d"), **spread, never_stable=("Never stable", ".1%"), **bands)
 
 
-@paper_table("decision_layers", "sbw")
+@paper_table("papers", "Stable but wrong", "decision_layers", "sbw")
 def stable_but_wrong(layers: pd.DataFrame, _: Tables) -> Printed:
-    """The share of wrong predictions among those that settle at each layer, for k = 2."""
+    """The share of wrong predictions (SBW) among those that settle at each layer, by standing for three."""
     return printed(layers.query("k == 2"), **LAYER, count=("Samples", ",d"), sbw=("SBW", ".1%"))
 
 
 @paper_table(
+    "papers",
+    "Distribution of decisions",
     "decision_layers",
     "ecsl_share",
-    unlabelled="The share of samples with each decision layer (DL), for k = 2. The last layer includes never.",
+    unlabelled="The share of samples that settle at each layer (DL), by keeping one prediction for three layers.",
 )
 def decision_distributions(layers: pd.DataFrame, _: Tables) -> Printed:
-    """The share of samples with each ECSL, AWF and decision layer (DL), for k = 2. The last layer includes never."""
+    """The share of samples that settle at each layer (DL), first settle on the true class there (ECSL), or settle
+    there while no layer is right (AWF)."""
     shares = {"ecsl_share": ("ECSL", ".2%"), "awf_share": ("AWF", ".2%"), "share": ("DL", ".2%")}
     return printed(layers.query("k == 2"), **LAYER, **shares)
 
 
-@paper_table("flip_summary")
+@paper_table("papers", "Changes of prediction", "flip_summary")
 def flip_statistics(summary: pd.DataFrame, _: Tables) -> Printed:
-    """How predictions change with depth."""
+    """How predictions change from layer to layer."""
     named = summary.assign(metric=summary["metric"].str.replace("_", " ").str.capitalize())
     return printed(named, metric=("Metric", "s"), mean=("Mean", ".2f"), median=("Median", ".1f"))
 
 
-@paper_table("policies", "accuracy", unlabelled="Gates beside the full model. Latency is from `layerlens bench`.")
+@paper_table("papers", "Simple gates", "policies")
 def gating(policies: pd.DataFrame, tables: Tables) -> Printed:
-    """The timeline paper's gates beside the full model. Latency is the mean at batch size 1, from `layerlens bench`."""
+    """Leaving once three layers agree (stability), at a confidence of 0.95, or at both (hybrid), beside the full
+    model."""
     gates = policies.query("policy == 'stability' or (policy in ('confidence', 'hybrid') and threshold == 0.95)")
     rows = [policies.query("policy == 'static'").tail(1).assign(policy="full model"), gates]
     if "certified" in tables:
@@ -93,11 +103,10 @@ def gating(policies: pd.DataFrame, tables: Tables) -> Printed:
     return printed(frame, **POLICY, **ACCURACY, **AGREEMENT, **COST, **latency)
 
 
-@paper_table("compare_policies", name="policies_by_model")
-@paper_table("policies", "accuracy")
+@paper_table("papers", "Policies at three targets", "policies", "accuracy")
 def policies_at_targets(policies: pd.DataFrame, _: Tables) -> Printed:
-    """Policies at three targets up to the last layer's accuracy, and at their best threshold, which is picked on the
-    test split as in the PCEE paper. Red accuracies miss their target."""
+    """Policies at three target accuracies, with misses marked, and at their best threshold, which is picked on the
+    test split as in the PCEE paper."""
     parts = []
     for _name, rows in policies.groupby("model", sort=False) if "model" in policies else [("", policies)]:
         top = int(100 * rows.query("policy == 'static'")["accuracy"].iloc[-1])
@@ -117,10 +126,17 @@ def policies_at_targets(policies: pd.DataFrame, _: Tables) -> Printed:
     )
 
 
-@paper_table("equal_cost")
+@paper_table("papers", "Policies at three targets, by model", "compare_policies")
+def policies_by_model(policies: pd.DataFrame, tables: Tables) -> Printed:
+    """Each model's policies at three target accuracies, with misses marked, and at the threshold that is best on the
+    test split, as the mean and deviation over seeds."""
+    return policies_at_targets(policies, tables)
+
+
+@paper_table("exits", "A large model with exits against a small one", "equal_cost")
 def large_against_small(pairs: pd.DataFrame, _: Tables) -> Printed:
-    """The larger model with exits, at no more than the full small model's cost. Thresholds come from the calibration
-    split, as does the chosen policy."""
+    """The larger model with exits, at no more than the small model's cost, with thresholds and the chosen policy
+    picked on the calibration split."""
     rows = pairs[pairs["chosen"] | pairs["policy"].isin(COMPARED[:2])]
     rows = rows.assign(
         spent=rows["macs"] / rows["small_macs"],
@@ -132,9 +148,9 @@ def large_against_small(pairs: pd.DataFrame, _: Tables) -> Printed:
     )
 
 
-@paper_table("robustness")
+@paper_table("calibration", "Corrupted images", "robustness")
 def robustness(changes: pd.DataFrame, tables: Tables) -> Printed:
-    """The last layer on corrupted images, and the mean decision layer for k = 2, against clean images."""
+    """The last layer on corrupted images, and the mean layer at which predictions settle, against clean images."""
     rows = changes[changes["layer"] == changes["layer"].max()]
     if "robustness_decisions" in tables:
         rows = rows.merge(tables["robustness_decisions"].query("k == 2"))
@@ -143,9 +159,10 @@ def robustness(changes: pd.DataFrame, tables: Tables) -> Printed:
     return printed(rows, corruption=("Corruption", "s"), severity=("Severity", "d"), **ACCURACY, **deltas, **depth)
 
 
-@paper_table("anytime")
+@paper_table("papers", "Anytime prediction", "anytime")
 def anytime(methods: pd.DataFrame, _: Tables) -> Printed:
-    """Anytime predictors at the last layer."""
+    """Each way of answering at the last layer, where overthinking is the share of samples that it has wrong and an
+    earlier exit had right."""
     columns = {
         "overthinking": ("Overthinking", ".2%"),
         "largest_drop": ("Mean largest drop", ".3f"),
@@ -154,9 +171,10 @@ def anytime(methods: pd.DataFrame, _: Tables) -> Printed:
     return printed(methods.drop_duplicates("method", keep="last"), method=("Method", "s"), **ACCURACY, **columns)
 
 
-@paper_table("sets")
+@paper_table("papers", "Coverage of prediction sets", "sets")
 def coverage(methods: pd.DataFrame, _: Tables) -> Printed:
-    """Prediction sets at the first and last layers: measured coverage beside the level asked for."""
+    """How often each method's set holds the true answer (coverage) at the first and last layers, beside the level
+    asked for."""
     rows = methods[methods["layer"].isin([0, methods["layer"].max()])]
     columns = {"level": ("Asked", ".1%"), "coverage": ("Coverage", ".1%"), "size": ("Size", ".3f")}
     return printed(rows, method=("Method", "s"), **LAYER, **columns, consistency=("Consistency", ".1%"))

@@ -53,28 +53,29 @@ def _shared_legend(figure: Figure, ax: Axes) -> None:
     figure.set_figheight(figure.get_figheight() + (0 if in_one_row else 0.17 * len(labels)))
 
 
-@sheet("layers", "accuracy")
+@sheet("decisions", "Accuracy at each layer", "layers", "accuracy")
 def accuracy(figure: Figure, layers: pd.DataFrame, tables: Tables) -> None:
-    """Accuracy and mean confidence at each layer."""
+    """How often each layer's prediction is right, beside its mean confidence."""
     own = tables["baseline"]["accuracy"].iloc[0] if "baseline" in tables else None
     calibration.accuracy(layers, baseline=own, ax=figure.subplots())
 
 
-@sheet("layers", "agreement")
+@sheet("decisions", "Agreement with the full model", "layers", "agreement")
 def agreement(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
-    """Agreement, the share of samples that get the full model's prediction, and mean confidence at each layer."""
+    """The share of samples for which each layer predicts what the full model does."""
     calibration.agreement(layers, ax=figure.subplots())
 
 
-@sheet("layers", "ece")
+@sheet("papers", "Temperature scaling", "layers", "ece")
 def temperature_scaling(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
-    """Calibration error and log loss, before and after a temperature per layer is fitted on the calibration split."""
+    """Calibration error and log loss at each layer, before and after its logits are divided by one number that is
+    fitted on the calibration split."""
     _each(figure, calibration.scaling, layers, ("ece", "nll"), size=(4.4, 3.1))
 
 
-@sheet("reliability")
+@sheet("papers", "Reliability diagrams, layer by layer", "reliability")
 def reliability(figure: Figure, bins: pd.DataFrame, _: Tables) -> None:
-    """Accuracy within each bin of confidence, with the count of samples above it."""
+    """Accuracy against confidence at each layer, which is on the diagonal where the layer is calibrated."""
     layers = spread(bins["layer"].nunique(), 12)
     axes = _each(figure, calibration.reliability, bins, layers, columns=4, size=(2.35, 2.35), sharex=True, sharey=True)
     for position, ax in enumerate(axes):
@@ -84,42 +85,41 @@ def reliability(figure: Figure, bins: pd.DataFrame, _: Tables) -> None:
 
 
 @sheet(
+    "decisions",
+    "Where predictions settle",
     "decision_layers",
     "sbw",
-    unlabelled="How often a prediction that has stood for three layers differs from the full model's, with the count "
-    "of samples above. Beside it, where predictions settle.",
+    unlabelled="A prediction settles at the first of three layers in a row that share it, and may still change.",
 )
 def decisions(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
-    """Left: how often a prediction that has stood for three layers is wrong, with the count of samples above.
-    Right: where predictions settle, settle on the truth (ECSL), or settle while never being right (AWF)."""
+    """A prediction settles at the first of three layers in a row that share it, and may still be wrong there."""
     left, right = panels(figure, 2, size=(4.4, 3.2))
     timeline.stable_but_wrong(layers, ax=left)
     timeline.decision_distribution(layers, ax=right)
 
 
-@sheet("decision_layers")
+@sheet("papers", "Predictions settled by each layer", "decision_layers")
 def cumulative_decisions(figure: Figure, layers: pd.DataFrame, _: Tables) -> None:
-    """The share of samples whose prediction has begun a run of k + 1 layers."""
+    """The share of samples whose prediction has settled, for stricter and looser meanings of settled."""
     timeline.cumulative_decisions(layers, ax=figure.subplots())
 
 
-@sheet("flips")
+@sheet("papers", "Changes of prediction", "flips")
 def flips(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
-    """How often a sample's prediction changes, where it first does, and how long it stands."""
+    """How often a sample's prediction changes from layer to layer, where it first does, and how long it stands."""
     _each(figure, timeline.flip_histogram, rows, ("flips", "first_flip", "max_run"), size=(3, 2.6))
 
 
-@sheet("decision_classes")
+@sheet("samples", "Where each class settles", "decision_classes")
 def decisions_by_class(figure: Figure, classes: pd.DataFrame, _: Tables) -> None:
-    """Where each class's predictions settle, on average."""
+    """The mean layer at which each class's predictions settle, with the slowest class first."""
     height = 1.3 + 0.17 * min(classes["label"].nunique(), timeline.MAX_CLASSES)
     timeline.decisions_by_class(classes, ax=panels(figure, 1, size=(5.2, height))[0])
 
 
-@sheet("examples")
+@sheet("samples", "Samples, layer by layer", "examples")
 def examples(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
-    """Samples that settle early and wrongly (top), and late and rightly (bottom), titled truth → decision. The lanes
-    mark layers that predict as decided and as the last does. The line is confidence, and the dashes the decision."""
+    """Samples that settle early on a wrong class (top), and late on the right one (bottom)."""
     pictured = bool(rows["png"].map(len).any())
     figure.set_size_inches(12 if pictured else 10, 3.9)
     grid = figure.add_gridspec(2, 8, width_ratios=[0.45 if pictured else 1e-3, 1] * 4)
@@ -132,9 +132,9 @@ def examples(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
         figure.text(0.5, 0.5, "No prediction stands for three layers.", ha="center")
 
 
-@sheet("examples")
+@sheet("papers", "A confident mistake", "examples")
 def sample_confidence(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
-    """One sample's confidence at each layer. A confident mistake would make it leave too soon."""
+    """One sample's confidence at each layer: a confident mistake would make it leave too soon."""
     kind = "misleading" if (rows["kind"] == "misleading").any() else "random"
     own = rows[rows["kind"] == kind]
     picture, ax = figure.subplots(1, 2, width_ratios=[0.25 if own["png"].iloc[0] else 1e-3, 1])
@@ -142,23 +142,32 @@ def sample_confidence(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
     samples.sample_confidence(rows, kind, ax=ax)
 
 
-@sheet("examples")
+@sheet("papers", "The layers that samples need", "examples")
 def oracle(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
-    """The layers that an oracle needs (dark) before the prediction is the last layer's. The rest could be saved."""
+    """The layers that each sample passes before one of them predicts what the last does, and the rest, which could
+    be saved."""
     samples.oracle_map(rows, ax=figure.subplots())
 
 
 @sheet(
+    "exits",
+    "What exiting early saves",
     "policies",
     "accuracy",
-    unlabelled="Agreement against cost for every exit policy. `static` cuts the model short, and is the line to beat.",
+    unlabelled="Agreement with the full model against compute, where up and to the left is better.",
 )
 def frontier(figure: Figure, policies: pd.DataFrame, tables: Tables) -> None:
-    """Accuracy against cost for every exit policy. `static` cuts the model short, and is the line to beat."""
+    """Accuracy against compute, where up and to the left is better, and cutting the model short is the line to beat."""
     exit_policies.frontier(policies, certified=_certified_points(tables), ax=_wide(figure))
 
 
-@sheet("policies", "accuracy", unlabelled="Agreement against the mean number of exits that a sample passes.")
+@sheet(
+    "papers",
+    "Exit policies, by layers run",
+    "policies",
+    "accuracy",
+    unlabelled="Agreement with the full model against the mean number of exits that a sample passes.",
+)
 def frontier_in_layers(figure: Figure, policies: pd.DataFrame, tables: Tables) -> None:
     """Accuracy against the mean number of exits that a sample passes."""
     exit_policies.frontier(policies, "mean_layers", certified=_certified_points(tables), ax=_wide(figure))
@@ -170,92 +179,94 @@ def _certified_points(tables: Tables) -> pd.DataFrame | None:
     return tables.get("certified", planned)
 
 
-@sheet("targets")
+@sheet("exits", "Do policies meet their target?", "targets")
 def target_against_achieved(figure: Figure, targets: pd.DataFrame, _: Tables) -> None:
-    """How far the test result lands from the target, and at what cost. Only `certified` promises to stay above it."""
+    """How far each policy lands from its target on the test split, and at what cost: only the certified one promises
+    to stay above it."""
     _shared_legend(figure, _each(figure, exit_policies.targets, targets, ("surplus", "cost"), size=(4.2, 3.2))[0])
 
 
-@sheet("certified_classes")
+@sheet("samples", "What exiting costs each class", "certified_classes")
 def exits_by_class(figure: Figure, classes: pd.DataFrame, _: Tables) -> None:
-    """Where each class leaves under the certified policy, beside its change in accuracy against the full model."""
+    """Each class's change in accuracy under the certified policy, worst first, beside the exits that it takes."""
     height = 1.6 + 0.19 * min(classes["label"].nunique(), timeline.MAX_CLASSES)
     exit_policies.exits_by_class(classes, ax=panels(figure, 1, size=(6.2, height))[0])
 
 
-@sheet("policies", "accuracy")
+@sheet("papers", "Accuracy against the threshold", "policies", "accuracy")
 def accuracy_against_threshold(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
-    """The accuracy that each policy reaches, against its threshold."""
+    """The accuracy that each policy reaches, against the threshold that a sample must pass to leave."""
     exit_policies.target_accuracy(policies, ax=_wide(figure))
 
 
-@sheet("exits")
+@sheet("papers", "Where samples leave", "exits")
 def exit_shares(figure: Figure, exits: pd.DataFrame, _: Tables) -> None:
-    """Where samples leave as the threshold rises."""
+    """The share of samples that leave at each layer, as the threshold rises."""
     names = [name for name in ("confidence", "pcee") if name in set(exits["policy"])]
     _each(figure, exit_policies.exit_shares, exits, names, size=(4.4, 3.2))
 
 
-@sheet("anytime")
+@sheet("papers", "Anytime prediction", "anytime")
 def anytime(figure: Figure, methods: pd.DataFrame, _: Tables) -> None:
-    """The softmax, the product of the exits so far, and the most confident exit so far (caching).
-    Overthinking is the share of samples that an earlier exit had right and this one has wrong."""
+    """Three ways to answer if stopped at any layer: its own softmax, the product of the exits so far, and the most
+    confident exit so far (caching)."""
     metrics = ("accuracy", "overthinking", "hindsight_improvability", "gain_per_cost", "entropy", "ece")
     _shared_legend(figure, _each(figure, anytime_prediction.anytime, methods, metrics)[0])
 
 
-@sheet("monotonicity")
+@sheet("papers", "Falls in the true class's probability", "monotonicity")
 def monotonicity(figure: Figure, drops: pd.DataFrame, _: Tables) -> None:
     """How often the true class's probability falls from one exit to a later one."""
     anytime_prediction.monotonicity(drops, ax=figure.subplots())
 
 
-@sheet("trajectories")
+@sheet("papers", "The true class's probability, sample by sample", "trajectories")
 def trajectories(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
-    """The true class's probability at each exit, for the same few samples."""
+    """The true class's probability at each exit, for the same few samples under each way of answering."""
     _each(figure, anytime_prediction.trajectories, rows, rows["method"].unique())
 
 
-@sheet("sets")
+@sheet("papers", "Prediction sets", "sets")
 def sets(figure: Figure, methods: pd.DataFrame, _: Tables) -> None:
-    """Prediction sets at each exit. Consistency is the share of a set that was in all of the earlier ones."""
+    """How often each method's set of answers holds the true one (coverage), its size, and the share of it that was
+    in all earlier sets (consistency)."""
     _shared_legend(figure, _each(figure, anytime_prediction.sets, methods, ("coverage", "size", "consistency"))[0])
 
 
-@sheet("intervals")
+@sheet("papers", "Intervals at several exits", "intervals")
 def regression_bands(figure: Figure, intervals: pd.DataFrame, _: Tables) -> None:
-    """Confidence sequences at several exits. An empty set is the sign of an unfamiliar input."""
+    """The interval around each prediction, where an empty one is the sign of an unfamiliar input."""
     layers = spread(intervals["layer"].nunique(), 4)
     _shared_legend(figure, _each(figure, anytime_prediction.bands, intervals, layers, columns=2, size=(4.4, 2.7))[0])
 
 
-@sheet("training")
+@sheet("papers", "Training", "training")
 def training(figure: Figure, history: pd.DataFrame, _: Tables) -> None:
     """Error after each epoch of training."""
     calibration.training(history, ax=figure.subplots())
 
 
-@sheet("robustness")
+@sheet("calibration", "Corrupted images", "robustness")
 def robustness(figure: Figure, changes: pd.DataFrame, _: Tables) -> None:
-    """Accuracy and calibration on corrupted images, against clean ones, with nothing refitted."""
+    """How accuracy and calibration error change on corrupted images, with nothing refitted."""
     left, right = panels(figure, 2, size=(4.8, 3.2))
     calibration.robustness(changes, "accuracy", ax=left).get_legend().remove()  # type: ignore[union-attr]
     calibration.robustness(changes, "ece", ax=right)
 
 
-@sheet("compare_policies", "macs")
+@sheet("exits", "Models compared, by compute", "compare_policies", "macs")
 def error_against_macs(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
-    """Each model's error against its compute. A band is one standard deviation over seeds."""
+    """Each model's error against its multiply-adds (MACs), with a band of one standard deviation over seeds."""
     exit_policies.model_comparison(policies, "macs", ax=_wide(figure))
 
 
-@sheet("compare_policies")
+@sheet("papers", "Models compared, by layers run", "compare_policies")
 def error_against_layers(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
     """Each model's error against the mean number of exits that a sample passes."""
     exit_policies.model_comparison(policies, "mean_layers", ax=_wide(figure))
 
 
-@sheet("compare_policies")
+@sheet("papers", "Accuracy against the threshold, by model", "compare_policies")
 def thresholds_by_model(figure: Figure, policies: pd.DataFrame, _: Tables) -> None:
     """The accuracy that each policy reaches against its threshold, as a mean over each model's seeds."""
     models = policies.groupby("model", sort=False)
