@@ -67,6 +67,15 @@ def decide(predictions: np.ndarray, labels: np.ndarray, k: int = 2) -> Decisions
     )
 
 
+def last_change(predictions: np.ndarray) -> np.ndarray:
+    """The layer from which each sample's prediction stands to the end.
+
+    >>> last_change(np.array([[3], [1], [1], [1]])).tolist()
+    [1]
+    """
+    return len(predictions) - run_lengths(predictions)[-1]
+
+
 def count_flips(predictions: np.ndarray, labels: np.ndarray) -> Flips:
     """How each sample's prediction changes with depth.
 

@@ -12,7 +12,9 @@ import pandas as pd
 from layerlens.errors import LayerlensError, NotApplicable
 from layerlens.trace import BaseTrace, Trace
 
-GROUPS = ("calibration", "decisions", "policies", "anytime", "sets")
+GROUPS = ("calibration", "calibrators", "decisions", "policies", "anytime", "sets")
+# `analyze` runs this group unasked only on a trace of at most so many logits. Fewer classes than ten save no time.
+COSTLY_GROUP, SMALL_TRACE, FEWEST_CLASSES = "calibrators", 5_000_000, 10
 
 Function = TypeVar("Function", bound=Callable[..., pd.DataFrame])
 
@@ -54,6 +56,11 @@ def table(
         return cast(Function, compute)
 
     return register
+
+
+def is_small(trace: BaseTrace) -> bool:
+    width = max(len(trace.classes), FEWEST_CLASSES) if isinstance(trace, Trace) else 1
+    return len(trace.layers) * len(trace) * width <= SMALL_TRACE
 
 
 class Omissions(dict[str, str]):

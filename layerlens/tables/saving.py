@@ -1,6 +1,7 @@
 """`analyze`: computes the tables that apply to a run and saves them, marked with the trace that they came from."""
 
 import inspect
+import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
@@ -15,7 +16,7 @@ from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.files.access import parquet_bytes, read_parquet
 from layerlens.planning.policy import POLICY_TABLES, Policy
 from layerlens.tables.comparison import COMPARISONS
-from layerlens.tables.registry import GROUPS, TABLES, Omissions, listed
+from layerlens.tables.registry import COSTLY_GROUP, GROUPS, TABLES, Omissions, is_small, listed
 from layerlens.trace import RegressionTrace, Trace, load
 from layerlens.trace.folder.derived import COMPARISON, Origin, our_files, publish, require_free, unchanged
 from layerlens.trace.folder.manifest import MANIFEST
@@ -44,7 +45,8 @@ def analyze(
     ----------
     run : path, or a saved trace
     only : str, or several, optional
-        Any of the groups `calibration`, `decisions`, `policies`, `anytime` and `sets`. By default, all.
+        Any of the groups `calibration`, `calibrators`, `decisions`, `policies`, `anytime` and `sets`. By default
+        all, but `calibrators` only if the trace is small.
     on : str, optional
         A transform of the trace, such as `scaled`. Its tables go to RUN/tables/ON.
     **options
@@ -62,6 +64,9 @@ def analyze(
     origin = Origin((trace.id,), Origin.of([home]).policy)
     for group in (groups := listed(only, GROUPS)):
         require_choice("analysis", group, GROUPS)
+    is_put_off = only is None and not is_small(trace)
+    if is_put_off:
+        groups.remove(COSTLY_GROUP)
     taken = {name: inspect.signature(table.compute).parameters for name, table in TABLES.items()}
     for option in options:
         require_choice("option", option, sorted({key for keys in taken.values() for key in keys} - {"trace"}))
@@ -80,6 +85,9 @@ def analyze(
     analysis = _compute(jobs, folder)
     with unchanged([home], origin if wanted.keys() & POLICY_TABLES else origin.without_policy()):
         _save(analysis, origin, replaced=wanted)
+    if is_put_off and isinstance(trace, Trace):
+        command = shlex.join(["layerlens", "analyze", str(home), "--only", COSTLY_GROUP, *(["--on", on] if on else [])])
+        analysis.left_out[COSTLY_GROUP] = f"it is slow on a trace of this size. Ask for it with `{command}`"
     if isinstance(trace, RegressionTrace):
         tried = {wanted[name].group for name in jobs}
         analysis.left_out.update({group: "it is for classifiers" for group in groups if group not in tried})
