@@ -39,6 +39,7 @@ class Assembler:
         fields: dict[str, Any] = {
             "ids": samples.ids,
             "split": samples.split,
+            "copies": samples.keys(),
             "layers": tuple(site.name for site in self.lineup.sites[: self.lineup.layers]),
             "costs": self.lineup.macs(self.fitted.heads),
             "provenance": provenance,

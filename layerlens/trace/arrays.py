@@ -8,9 +8,9 @@ import pandas as pd
 
 from layerlens.analysis.costs import Costs
 from layerlens.analysis.inputs import as_array, as_column
-from layerlens.analysis.seeding import seeded_share
 from layerlens.errors import LayerlensError
 from layerlens.tabular.columns import distinct_texts
+from layerlens.trace.groups import share_of_units
 
 SPLIT_WORDS = {"cal": "cal", "calibration": "cal", "val": "cal", "validation": "cal", "test": "test"}
 
@@ -35,10 +35,10 @@ def as_ids(values: Any, count: int) -> np.ndarray:
     return ids
 
 
-def as_split(values: Any, ids: np.ndarray, seed: int) -> np.ndarray:
-    """`cal` or `test` per sample. With nothing given, a seeded half each."""
+def as_split(values: Any, ids: np.ndarray, units: np.ndarray, seed: int) -> np.ndarray:
+    """`cal` or `test` per sample. With nothing given, a seeded half of the `units` each."""
     if values is None:
-        return np.where(seeded_share(ids, 0.5, seed, "cal"), "cal", "test")
+        return np.where(share_of_units(ids, units, 0.5, seed, "cal"), "cal", "test")
     values = np.full(len(ids), values) if isinstance(values, str) else values
     words, inverse = distinct_texts(as_column(values, len(ids), "split"))
     if unknown := [word for word in words if word.strip().lower() not in SPLIT_WORDS]:

@@ -3,21 +3,25 @@
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, ClassVar, Self, TypeVar
 
 import numpy as np
+import pandas as pd
 import pyarrow as pa
 
 from layerlens.analysis.costs import Costs
+from layerlens.analysis.inputs import as_column
 from layerlens.display import html_card
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.files.access import digest, write_parquet
 from layerlens.trace.folder.logits import SPLITS
 from layerlens.trace.folder.manifest import SAMPLES, present_manifest
 from layerlens.trace.folder.runs import writing_run
+from layerlens.trace.groups import units_of
+from layerlens.trace.metadata import stored_metadata, with_metadata
 
 Value = TypeVar("Value")
 
@@ -27,6 +31,8 @@ class BaseTrace(ABC):
     """`ids` and `split` hold one value per sample. `times` are measured seconds, where a run has them.
 
     `lengths` are tokens per sample, where samples differ in size. Mean costs then weigh each sample by its length.
+    `groups` names each sample's patient, video or the like, and `metadata` has a row of the user's columns for each.
+    `copies` is equal for samples with the same content, and None where that has not been looked into.
     """
 
     TASK: ClassVar[str]
@@ -37,6 +43,9 @@ class BaseTrace(ABC):
     costs: Costs
     times: Costs | None = None
     lengths: np.ndarray | None = None
+    groups: np.ndarray | None = None
+    metadata: pd.DataFrame | None = None
+    copies: np.ndarray | None = None
     provenance: dict[str, Any] = field(default_factory=dict)
     path: Path | None = None
     id: str | None = None
@@ -72,6 +81,39 @@ class BaseTrace(ABC):
         if not len(rows := self.rows(split, labelled=labelled)):
             raise NotApplicable(f"the trace has no {'labelled ' if labelled else ''}`{split}` samples")
         return rows
+
+    def units(self) -> np.ndarray:
+        """A number from 0 for each sample, equal for samples that are one independent draw.
+
+        Those are the samples of one group, and the copies of one sample.
+        """
+        return self.cached("units", lambda: units_of(len(self), self.groups, self._copies()))
+
+    def _copies(self) -> np.ndarray | None:
+        return self.copies
+
+    def subset(self, mask: Any) -> Self:
+        """The trace of some of the samples, each in the split that it has here.
+
+        Whatever is fitted on it, such as temperatures, is fitted on its own `cal` samples.
+
+        Parameters
+        ----------
+        mask : boolean array of shape (samples,)
+            True for the samples to keep, as in `trace.metadata["site"] == "north"`.
+        """
+        mask = as_column(mask, len(self), "the mask")
+        if mask.dtype != bool:
+            raise LayerlensError(f"Expected the mask to be True or False for each sample, but it holds {mask.dtype}.")
+        if not mask.any():
+            raise LayerlensError("The mask keeps no sample.")
+        return replace(self, path=None, id=None, resume_key=None, **self._fields_at(np.flatnonzero(mask)))
+
+    def _fields_at(self, rows: np.ndarray) -> dict[str, Any]:
+        """The fields that hold something per sample, for these ascending rows."""
+        arrays = {name: getattr(self, name) for name in ("ids", "split", "lengths", "groups", "copies")}
+        metadata = None if self.metadata is None else self.metadata.iloc[rows].reset_index(drop=True)
+        return {name: array[rows] for name, array in arrays.items() if array is not None} | {"metadata": metadata}
 
     def lengths_in(self, split: str | None = None) -> np.ndarray | None:
         """The lengths of the samples of `cal`, of `test`, or of both, if the trace has lengths."""
@@ -111,6 +153,14 @@ class BaseTrace(ABC):
         if self.lengths is not None:
             samples = samples.append_column("length", pa.array(self.lengths))
             content.append(self.lengths.tolist())
+        if self.groups is not None:
+            samples = samples.append_column("group", pa.array(self.groups))
+            content.append(self.groups.tolist())
+        if self.metadata is not None:
+            samples = with_metadata(samples, self.metadata)
+            content.append(self.metadata.to_csv(index=False, lineterminator="\n"))
+        if self.copies is not None and pd.Index(self.copies).has_duplicates:
+            samples = samples.append_column("content", pa.array(units_of(len(self), self.copies)))
         write_parquet(samples, folder / SAMPLES)
         described, checksum = self._write_outputs(folder)
         crcs = described.pop("crcs", {})
@@ -125,6 +175,7 @@ class BaseTrace(ABC):
             "samples": len(self),
             **described,
             "times": times,
+            "knows_copies": self.copies is not None,
             "provenance": written,
             "settings": {},
             "crcs": crcs,
@@ -146,13 +197,20 @@ class BaseTrace(ABC):
         def costs(stored: dict[str, Any]) -> Costs:
             return Costs(tuple(stored["stages"]), tuple(stored["heads"]), stored["plain"], stored["unit"])
 
+        def optional(name: str) -> np.ndarray | None:
+            return samples[name].to_numpy() if name in samples.column_names else None
+
+        copies = optional("content")
         return {
             "ids": samples["sample_id"].to_numpy(),
             "split": samples["split"].to_numpy().astype(str),
             "layers": tuple(manifest["layers"]),
             "costs": costs(manifest["costs"]),
             "times": manifest["times"] and costs(manifest["times"]),
-            "lengths": samples["length"].to_numpy() if "length" in samples.column_names else None,
+            "lengths": optional("length"),
+            "groups": optional("group"),
+            "metadata": stored_metadata(samples),
+            "copies": np.arange(len(samples)) if copies is None and manifest.get("knows_copies") else copies,
             "provenance": manifest["provenance"],
             "path": run,
             "id": manifest["id"],

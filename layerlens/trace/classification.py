@@ -1,6 +1,7 @@
 """Trace: the logits of a classifier at each layer."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
@@ -8,7 +9,11 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 import pyarrow as pa
 
+from layerlens.analysis.softmax import Readings
+from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.construction import logit_fields, prediction_fields
+from layerlens.trace.copies import find_copies
+from layerlens.trace.folder.logits import blocks_at
 from layerlens.trace.folder.manifest import MANIFEST, SAMPLES, present_manifest, read_part
 from layerlens.trace.folder.predictions import tidy
 from layerlens.trace.outputs import Order
@@ -39,6 +44,8 @@ class Trace(TransformableTrace):
         layers: Any = None,
         classes: Any = None,
         ids: Any = None,
+        groups: Any = None,
+        metadata: Any = None,
         probabilities: bool = False,
         raw: bool = True,
         order: Order | None = None,
@@ -54,12 +61,16 @@ class Trace(TransformableTrace):
             Class numbers or names. A sample with no label has -1.
         split : str, or array of shape (samples,), optional
             `cal` for the samples that calibrate, and `test` for those that measure. By default, a seeded half each.
-        cost : array of shape (layers,), optional
+        cost : array of shape (layers,), or another trace's `costs`, optional
             The cumulative cost of reaching each layer. By default, layers count equally.
         layers, classes : sequence of str, optional
             Their names, in order.
         ids : array of shape (samples,), optional
             A distinct id for each sample. By default, its row.
+        groups : array of shape (samples,), or the name of a column of `metadata`, optional
+            Each sample's patient, video or the like. A group counts as one draw, and the default split keeps it whole.
+        metadata : DataFrame or dict of columns, optional
+            A row per sample, by which tables can be split.
         probabilities : bool
             The values are probabilities, not logits.
         raw : bool
@@ -70,6 +81,7 @@ class Trace(TransformableTrace):
             Decides the default split.
         """
         about = {"split": split, "cost": cost, "layers": layers, "classes": classes, "ids": ids, "seed": seed}
+        about |= {"groups": groups, "metadata": metadata}
         trace = cls(**logit_fields(logits, probabilities=probabilities, raw=raw, order=order, labels=labels, **about))
         for name in np.unique(trace.split):
             trace.readings(str(name))  # Broken logits are refused now, not in the middle of an analysis.
@@ -87,6 +99,8 @@ class Trace(TransformableTrace):
         layers: Any = None,
         classes: Any = None,
         ids: Any = None,
+        groups: Any = None,
+        metadata: Any = None,
         order: Order | None = None,
         seed: int = 0,
     ) -> "Trace":
@@ -102,18 +116,23 @@ class Trace(TransformableTrace):
             Class numbers or names. A sample with no label has -1.
         split : str, or array of shape (samples,), optional
             `cal` for the samples that calibrate, and `test` for those that measure. By default, a seeded half each.
-        cost : array of shape (layers,), optional
+        cost : array of shape (layers,), or another trace's `costs`, optional
             The cumulative cost of reaching each layer. By default, layers count equally.
         layers, classes : sequence of str, optional
             Their names, in order.
         ids : array of shape (samples,), optional
             A distinct id for each sample. By default, its row.
+        groups : array of shape (samples,), or the name of a column of `metadata`, optional
+            Each sample's patient, video or the like. A group counts as one draw, and the default split keeps it whole.
+        metadata : DataFrame or dict of columns, optional
+            A row per sample, by which tables can be split.
         order : str, optional
             `layers-first` or `samples-first`, where the number of labels cannot tell.
         seed : int
             Decides the default split.
         """
         about = {"split": split, "cost": cost, "layers": layers, "classes": classes, "ids": ids, "seed": seed}
+        about |= {"groups": groups, "metadata": metadata}
         return cls(**prediction_fields(prediction, confidence, order=order, labels=labels, **about))
 
     def __repr__(self) -> str:
@@ -128,6 +147,43 @@ class Trace(TransformableTrace):
         runs = sorted(found.parent for found in self.path.glob(f"corrupted/*/{MANIFEST}")) if self.path else []
         traces = {run.name: self.cached(run, partial(Trace.open, run, present_manifest(run))) for run in runs}
         return {name: trace for name, trace in traces.items() if trace.provenance["clean_trace"] == self.id}
+
+    def _copies(self) -> np.ndarray:
+        """Where nobody has looked for them, as in a run of version 1, the readings show which logits to compare."""
+        if self.copies is not None:
+            return self.copies
+        confidence = self.readings().confidence
+
+        def outputs(rows: np.ndarray) -> np.ndarray:
+            return (
+                self.subset(np.isin(np.arange(len(self)), rows)).logits() if self.blocks else confidence[:, rows, None]
+            )
+
+        # The last digits of a reading depend on its place in a block.
+        return find_copies(confidence.T.round(4), outputs, self.labels)
+
+    def _fields_at(self, rows: np.ndarray) -> dict[str, Any]:
+        def readings(split: str) -> Readings:
+            return self.readings(split).take(np.flatnonzero(np.isin(self.rows(split), rows)))
+
+        def posterior() -> Posterior:
+            assert self.posterior
+            whole = self.posterior()
+            return replace(whole, variance=whole.variance[:, rows])
+
+        def transform(logits: np.ndarray, within: np.ndarray) -> np.ndarray:
+            assert self.transform
+            return self.transform(logits, rows[within])
+
+        return super()._fields_at(rows) | {
+            "labels": self.labels[rows],
+            "blocks": blocks_at(self.blocks, rows),
+            "baseline": self.baseline and Baseline(self.baseline.prediction[rows], self.baseline.confidence[rows]),
+            "posterior": self.posterior and posterior,
+            "transform": self.transform and transform,
+            "thumbnails": self.thumbnails and partial(_among, self.thumbnails, set(self.ids[rows].tolist())),
+            "known_readings": readings,
+        }
 
     def _key_columns(self) -> pa.Table:
         return super()._samples().append_column("label", pa.array(self.labels))
@@ -147,3 +203,7 @@ class Trace(TransformableTrace):
         samples = read_part(run, manifest, SAMPLES)
         fields = cls._stored_fields(run, manifest, samples)
         return cls(**fields, **stored_outputs(run, manifest, samples, fields["split"]))
+
+
+def _among(read: Callable[[], dict[str, bytes]], ids: set[str]) -> dict[str, bytes]:
+    return {name: png for name, png in read().items() if name in ids}

@@ -7,14 +7,19 @@ import numpy as np
 
 from layerlens.analysis.inputs import UNLABELLED, as_array, as_column
 from layerlens.analysis.softmax import Readings
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, require_choice
+from layerlens.files.mapped import take
 from layerlens.trace import arrays, outputs
+from layerlens.trace.copies import find_copies
 from layerlens.trace.folder.logits import blocks_over
+from layerlens.trace.groups import as_groups, note_divided, units_of
 from layerlens.trace.labels import LabelHints, Matched, label_column, match_labels
+from layerlens.trace.metadata import as_metadata
 from layerlens.trace.predicted import classes_in, match_both, top_confidences
 from layerlens.trace.probabilities import are_probabilities, refuse_probabilities, require_probabilities, total_of
 
 Fields = dict[str, Any]
+HINT_CLASSES = 8
 
 
 def logit_fields(
@@ -42,10 +47,13 @@ def logit_fields(
     totals = [total_of(layer) for layer in values] if probabilities else None
     predict = partial(outputs.last_predictions, values, totals)
     matched = None if labels is None else match_labels(labels, classes, hints, predict)
-    blocks = blocks_over(fields["split"], len(values), len(classes), partial(outputs.take_rows, values, totals))
+    fields, read = _with_labels(fields, matched, classes), partial(outputs.take_rows, values, totals)
+    hints_of_copies = take(values[-1][:, :HINT_CLASSES], np.arange(len(values[-1])))
+    fields = _with_split(fields, find_copies(hints_of_copies, read, fields["labels"]))
+    blocks = blocks_over(fields["split"], len(values), len(classes), read)
     # One logit is a difference between two, so their level is lost, as it is in probabilities.
     raw = raw and not (probabilities or is_binary or any(are_probabilities(layer, logs=True) for layer in values))
-    return _with_labels(fields, matched, classes) | {"blocks": blocks, "raw": raw}
+    return fields | {"blocks": blocks, "raw": raw}
 
 
 def prediction_fields(
@@ -76,6 +84,8 @@ def prediction_fields(
     readings.label_rank[:] = np.where(fields["labels"] < 0, -1, readings.prediction != fields["labels"])
     for unknown in (readings.entropy, readings.margin, readings.label_logprob, readings.brier):
         unknown[:] = np.nan
+    copies = find_copies(readings.confidence.T, lambda rows: readings.confidence[:, rows, None], fields["labels"])
+    fields = _with_split(fields, copies)
 
     def of_split(split: str) -> Readings:
         return readings.take(np.flatnonzero(fields["split"] == split))
@@ -104,13 +114,37 @@ def _with_labels(fields: Fields, matched: Matched | None, classes: tuple[str, ..
     return fields | {"labels": matched.labels, "classes": classes, "provenance": provenance}
 
 
+def _with_split(fields: Fields, copies: np.ndarray) -> Fields:
+    units = units_of(len(copies), fields["groups"], copies)
+    if fields["split"] is None and len(units) > 1 and not units.any():
+        raise LayerlensError("All the samples are one group, so they cannot be divided into `cal` and `test`.")
+    split = arrays.as_split(fields["split"], fields["ids"], units, fields["provenance"]["seed"])
+    note_divided(fields["groups"], split)
+    return fields | {"split": split, "copies": copies}
+
+
 def _sample_fields(
-    depth: int, count: int, split: Any = None, cost: Any = None, layers: Any = None, ids: Any = None, seed: int = 0
+    depth: int,
+    count: int,
+    split: Any = None,
+    cost: Any = None,
+    layers: Any = None,
+    ids: Any = None,
+    groups: Any = None,
+    metadata: Any = None,
+    seed: int = 0,
 ) -> Fields:
+    """`split` is still as it was given, since the default depends on the outputs."""
     ids = arrays.as_ids(ids, count)
+    metadata = as_metadata(metadata, ids)
+    if isinstance(groups, str) and metadata is not None:
+        require_choice("metadata column", groups, list(metadata))
+        groups = metadata[groups]
     return {
         "ids": ids,
-        "split": arrays.as_split(split, ids, seed),
+        "split": split,
+        "groups": as_groups(groups, ids),
+        "metadata": metadata,
         "layers": arrays.as_names(layers, depth, "layer", "L{}"),
         "costs": arrays.as_costs(cost, depth),
         "provenance": {"seed": seed},

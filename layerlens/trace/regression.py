@@ -41,6 +41,10 @@ class RegressionTrace(BaseTrace):
         """One row per sample and layer, as in RUN/predictions."""
         return tidy(self._key_columns(), self._per_layer()).to_pandas()
 
+    def _fields_at(self, rows: np.ndarray) -> dict[str, Any]:
+        fields = {"targets": self.targets[rows], "x": None if self.x is None else self.x[rows]}
+        return super()._fields_at(rows) | fields | {name: values[:, rows] for name, values in self._per_layer().items()}
+
     def _per_layer(self) -> dict[str, np.ndarray]:
         return {"mean": self.mean, "variance": self.variance}
 

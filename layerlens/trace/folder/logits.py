@@ -56,6 +56,20 @@ def blocks_over(
     )
 
 
+def blocks_at(blocks: Sequence[Block], rows: np.ndarray) -> tuple[Block, ...]:
+    """The blocks of a trace that has only the samples at these ascending `rows`."""
+
+    def read(block: Block, kept: np.ndarray) -> np.ndarray:
+        return block.read().compress(kept, axis=1)
+
+    places = [np.searchsorted(rows, block.rows).clip(max=len(rows) - 1) for block in blocks]
+    return tuple(
+        Block(block.split, place[kept], partial(read, block, kept))
+        for block, place in zip(blocks, places, strict=True)
+        if (kept := rows[place] == block.rows).any()
+    )
+
+
 def parts_of(blocks: Sequence[Block]) -> dict[str, list[Block]]:
     """The blocks of each file, by its path in the run."""
     by_split = {name: [block for block in blocks if block.split == name] for name in SPLITS}
