@@ -1,4 +1,4 @@
-"""Reliability bins and the calibration errors read from them."""
+"""Reliability bins, and the calibration errors of the top confidence."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
@@ -12,6 +12,7 @@ Binning = Literal["width", "mass"]
 
 # A probability that was stored as a float32 logit comes back with its log-odds changed by up to this much.
 LOGIT_ERROR = 1e-6
+SMOOTH_GRID = 2048
 
 
 @dataclass(frozen=True)
@@ -56,36 +57,98 @@ def group_mean(group: np.ndarray, values: np.ndarray, groups: int, count: np.nda
     return np.bincount(group, weights=values, minlength=groups) / np.where(count, count, np.nan)
 
 
+def assign_bins(confidence: np.ndarray, bins: int, binning: Binning) -> tuple[np.ndarray, np.ndarray]:
+    """The edges of the bins, and each confidence's bin."""
+    require_choice("binning", binning, ("width", "mass"))
+    if bins < 1:
+        raise LayerlensError(f"Expected at least 1 bin, but got {bins}.")
+    edges = np.arange(bins + 1) / bins
+    if binning == "width":
+        return edges, bin_index(confidence, bins)
+    # Equal confidences share a bin, so the result cannot depend on the order of the samples.
+    last_in_bin = -(-np.arange(1, bins) * len(confidence) // bins) - 1
+    edges[1:-1] = np.sort(confidence)[last_in_bin]
+    return edges, np.searchsorted(_just_past(edges[1:-1]), confidence)
+
+
 def reliability(confidence: Any, correct: Any, bins: int = 15, *, binning: Binning = "width") -> Reliability:
-    """Bin top-label confidences, of shape (samples,), into bins of equal width or equal mass.
+    """Each bin's count, mean confidence and accuracy.
+
+    Parameters
+    ----------
+    confidence : array of shape (samples,)
+        The probability of each predicted class.
+    correct : array of shape (samples,)
+        Whether that class is the label.
+    bins : int
+        How many bins.
+    binning : str
+        `width` for bins of equal width, or `mass` for bins of equally many samples.
 
     >>> reliability([0.2, 0.7, 0.9], [0, 1, 0], bins=2).accuracy.tolist()
     [0.0, 0.5]
     """
-    require_choice("binning", binning, ("width", "mass"))
-    if bins < 1:
-        raise LayerlensError(f"Expected at least 1 bin, but got {bins}.")
-    confidence = as_fractions(confidence, None, "confidence")
-    correct = as_fractions(correct, len(confidence), "correct")
-    edges = np.arange(bins + 1) / bins
-    if binning == "mass":
-        # Equal confidences share a bin, so the result cannot depend on the order of the samples.
-        last_in_bin = -(-np.arange(1, bins) * len(confidence) // bins) - 1
-        edges[1:-1] = np.sort(confidence)[last_in_bin]
-        index = np.searchsorted(_just_past(edges[1:-1]), confidence)
-    else:
-        index = bin_index(confidence, bins)
+    confidence, correct = as_outcomes(confidence, correct)
+    edges, index = assign_bins(confidence, bins, binning)
     count = np.bincount(index, minlength=bins)
     return Reliability(edges, count, *(group_mean(index, values, bins, count) for values in (confidence, correct)))
 
 
 def ece(confidence: Any, correct: Any, bins: int = 15, *, binning: Binning = "width") -> float:
-    """The top-label expected calibration error. Both arrays have shape (samples,).
+    """The top-label expected calibration error. The parameters are those of `reliability`.
 
     >>> round(ece([0.92, 1.0], [1, 0], bins=10), 6)
     0.46
     """
-    return reliability(confidence, correct, bins, binning=binning).ece
+    confidence, correct = as_outcomes(confidence, correct)
+    index = assign_bins(confidence, bins, binning)[1]
+    return float(np.abs(np.bincount(index, correct - confidence)).sum() / len(index))
+
+
+def debiased_ece(confidence: Any, correct: Any, bins: int = 15) -> float:
+    """The root mean squared gap over bins of equal mass, less what sampling adds to it (Kumar et al., 2019).
+
+    The parameters are those of `reliability`.
+
+    >>> round(debiased_ece([0.9] * 4, [1, 1, 0, 0]), 4)
+    0.2769
+    """
+    binned = reliability(confidence, correct, bins, binning="mass")
+    # One sample cannot tell a gap from noise, so its bin adds nothing.
+    count, gap, accuracy = (values[binned.count > 1] for values in (binned.count, binned.gap, binned.accuracy))
+    squares = gap**2 - accuracy * (1 - accuracy) / (count - 1)
+    return float(np.sqrt(max(0, count @ squares / binned.count.sum())))
+
+
+def smooth_ece(confidence: Any, correct: Any) -> float:
+    """The ECE with no bins, under a reflected Gaussian kernel as wide as the result (Blasiok and Nakkiran, 2024).
+
+    The parameters are those of `reliability`.
+
+    >>> round(smooth_ece([0.9] * 4, [1, 1, 0, 0]), 4)
+    0.4
+    """
+    confidence, correct = as_outcomes(confidence, correct)
+    residual, position = (correct - confidence) / len(correct), confidence * SMOOTH_GRID
+    left = position.astype(np.intp)
+    to_right = residual * (position - left)
+    # On a circle of length 2, adding the mirror image reflects the kernel at both ends. That leaves the cosines.
+    circle = np.bincount(left, residual - to_right, 2 * SMOOTH_GRID) + np.bincount(left + 1, to_right, 2 * SMOOTH_GRID)
+    cosines = np.fft.rfft(circle).real
+    decay = -0.5 * (np.pi * np.arange(len(cosines))) ** 2
+    low, high = 0.0, 1.0
+    while high - low > 1e-6:
+        width = (low + high) / 2
+        error = float(np.abs(np.fft.irfft(cosines * np.exp(decay * width**2))).sum())
+        # The error falls as the kernel widens, so the answer lies between the two.
+        low, high = max(low, min(width, error)), min(high, max(width, error))
+    return (low + high) / 2
+
+
+def as_outcomes(confidence: Any, correct: Any) -> tuple[np.ndarray, np.ndarray]:
+    """Checked confidences, and as many outcomes."""
+    confidence = as_fractions(confidence, None, "confidence")
+    return confidence, as_fractions(correct, len(confidence), "correct")
 
 
 def as_fractions(values: Any, count: int | None, name: str) -> np.ndarray:

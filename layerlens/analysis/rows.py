@@ -1,13 +1,25 @@
 """Operations along the rows of one tile of logits, each in the form that NumPy runs fastest."""
 
+from typing import Any
+
 import numpy as np
 
-from layerlens.analysis.inputs import BrokenLogits
+from layerlens.analysis.inputs import BrokenLogits, as_labels, as_logits
+from layerlens.errors import NotApplicable
 
 # Reductions along rows shorter than this are faster on a column-major copy.
 SHORT_ROW = 48
 # Stands in for -inf, so that a masked class adds 0 to sums of p * z rather than NaN.
 MASKED = np.float32(-1e30)
+
+
+def as_labelled_logits(logits: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
+    """The checked logits (samples, classes) and labels of the rows that have a label."""
+    logits = as_logits(logits)
+    labels = as_labels(labels, *logits.shape)
+    if not (known := labels >= 0).any():
+        raise NotApplicable("it needs at least one labelled sample")
+    return (logits, labels) if known.all() else (logits[known], labels[known])
 
 
 def row_dot(left: np.ndarray, right: np.ndarray) -> np.ndarray:

@@ -152,8 +152,8 @@ def log_softmax(logits: np.ndarray) -> np.ndarray:
     return np.subtract(odds.logits, log_total[:, None], out=odds.others)
 
 
-def softmax(logits: np.ndarray, total: float = 1) -> np.ndarray:
+def softmax(logits: np.ndarray, total: float = 1, tile: slice = slice(0, None)) -> np.ndarray:
     """Probabilities of one block of (samples, classes), in float32, that sum to `total`."""
-    odds = _Odds(logits)
+    odds = _Odds(logits, tile)
     odds.others.ravel("K")[odds.at_top] = odds.own
     return np.multiply(odds.others, np.float32(total) / row_sum(odds.others)[:, None], out=odds.others)

@@ -24,10 +24,17 @@ MOMENTS = 4
 
 @dataclass(frozen=True)
 class TemperatureFit:
-    """`at_bound` says that the NLL was still falling at 0.001 or 1,000, so it has no minimum between."""
+    """`at_bound` says that the NLL was still falling at 0.001 or 1,000, so it has no minimum between.
+
+    Call it on logits to divide them by the temperature.
+    """
 
     temperature: float
     at_bound: bool
+
+    def __call__(self, logits: Any) -> np.ndarray:
+        with np.errstate(over="ignore"):
+            return np.multiply(as_logits(logits), 1 / self.temperature, dtype=np.float32)
 
 
 def fit_temperature(logits: Any, labels: Any) -> TemperatureFit:

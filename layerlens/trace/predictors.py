@@ -1,19 +1,26 @@
 """The transforms of a trace. Each gives a lazy trace of that predictor."""
 
+from collections import ChainMap
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
 from layerlens.analysis import transforms
+from layerlens.analysis.calibrators import CALIBRATORS, UNFITTED, FittedCalibrator, Map
 from layerlens.analysis.inputs import as_array
+from layerlens.analysis.parallel import spans
 from layerlens.analysis.softmax import Readings
-from layerlens.errors import LayerlensError, NotApplicable
+from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.trace.blockwise import BlockFunction, BlockwiseTrace, Pointwise
 from layerlens.trace.folder.logits import Block
 
-TRANSFORMS = ("scaled", "product", "caching", "ensemble", "laplace")
+# The names of the methods that transform a trace. A view, so that it has the calibrators that are added later.
+TRANSFORMS = ChainMap[str, Any](CALIBRATORS, dict.fromkeys(("scaled", *UNFITTED))).keys()
+# Calibrators are fitted to as many layers at a time as have this many logits.
+GATHERED_VALUES = 1 << 26
 
 
 class TransformableTrace(BlockwiseTrace):
@@ -21,6 +28,69 @@ class TransformableTrace(BlockwiseTrace):
         """Each layer divided by its temperature."""
         inverse = np.array([1 / fit.temperature for fit in self.temperatures()], np.float32)[:, None, None]
         return self._pointwise(("scaled",), lambda z, _: z * inverse[: len(z)], raw=self.raw)
+
+    def calibrator(self, name: str) -> FittedCalibrator:
+        """A calibrator, fitted to each layer on `cal`. Call it on new logits.
+
+        Parameters
+        ----------
+        name : str
+            `temperature`, `vector`, `isotonic`, or a name given to `@calibrator`.
+        """
+        require_choice("calibrator", name, list(CALIBRATORS))
+        fit = CALIBRATORS[name]
+
+        def fit_layers() -> list[Map]:
+            if name == "temperature":
+                return list(self.temperatures())
+            labels = self.labels[self.required_rows("cal", labelled=True)]
+            return [fit(logits, labels) for logits in self._labelled_cal_logits()]
+
+        self.require_logits()
+        # By function and not by name, so that a calibrator which is defined anew is fitted anew.
+        return FittedCalibrator(name, self.cached(("fitted", fit), fit_layers), len(self.classes))
+
+    def calibrated(self, name: str) -> Self:
+        """Each layer through a calibrator that is fitted on `cal`. `trace.isotonic()` is short for this, and so on.
+
+        Parameters
+        ----------
+        name : str
+            `temperature`, `vector`, `isotonic`, or a name given to `@calibrator`.
+        """
+        if name == "temperature":
+            return self.scaled()
+        fitted = self.calibrator(name)
+        return self._pointwise((name, CALIBRATORS[name]), lambda z, _: fitted.on_first_layers(z))
+
+    if not TYPE_CHECKING:  # A type checker would accept any attribute.
+
+        def __getattr__(self, name: str) -> Callable[[], Self]:
+            if name not in CALIBRATORS:
+                raise AttributeError(f"{type(self).__name__!r} object has no attribute {name!r}", name=name, obj=self)
+            return partial(self.calibrated, name)
+
+    @property
+    def is_fitted_on_cal(self) -> bool:
+        """Whether a calibrator that made these logits has seen the labels of `cal`."""
+        return any(name not in UNFITTED for name in self.provenance.get("transforms", []))
+
+    def _labelled_cal_logits(self) -> Iterator[np.ndarray]:
+        """One layer's at a time. Only a few layers are in memory at once."""
+        rows, has_answer = self.rows("cal", labelled=True), self.has_answer
+
+        def gather(layers: slice) -> np.ndarray:
+            gathered = np.empty((layers.stop - layers.start, len(rows), len(self.classes)), np.float32)
+
+            def copy(block: Block, logits: np.ndarray) -> None:
+                known = has_answer[block.rows]
+                gathered[:, np.searchsorted(rows, block.rows[known])] = logits[layers, known]
+
+            list(self.map_blocks(copy, "cal"))
+            return gathered
+
+        for layers in spans(len(self.layers), GATHERED_VALUES // (len(rows) * len(self.classes))):
+            yield from gather(layers)
 
     def product(self, weights: Any = None, *, clip: float | None = None, softplus: bool = False) -> Self:
         """Product anytime: at each layer, the product of the positive logits so far.
