@@ -6,7 +6,7 @@ import numpy as np
 MAX_STAKE = 0.75
 
 
-def binomial_lower_bound(successes: np.ndarray, count: int, confidence: float) -> np.ndarray:
+def binomial_lower_bound(successes: np.ndarray, count: int | np.ndarray, confidence: float | np.ndarray) -> np.ndarray:
     """Clopper and Pearson's bound: the exact binomial tail rejects every lower rate.
 
     >>> round(float(binomial_lower_bound(np.array(90), 100, 0.95)), 4)

@@ -15,6 +15,10 @@ def plan(
     ] = None,
     max_drop: Annotated[float | None, Option(help="The most to lose against the full model, such as 0.01.")] = None,
     budget: Annotated[float | None, Option(help="The most to spend, as a fraction of the plain model.")] = None,
+    class_drop: Annotated[
+        float | None,
+        Option(help="Also certify that no class loses more than this, such as 0.05. 1 turns off the guard on classes."),
+    ] = None,
     confidence: Annotated[float, Option(help="The chance that the promise holds.")] = 0.95,
     cost: Annotated[str | None, Option(help="time or macs. By default time, if the run measured it.")] = None,
     seed: Seed = 0,

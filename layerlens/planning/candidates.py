@@ -13,6 +13,8 @@ from layerlens.planning.scoring import exit_costs, features_at, gate_scores, gat
 # Accuracy given up for saving the whole cost of the plain model.
 PRICES = np.geomspace(2e-3, 8, 24)
 CANDIDATES = 300
+# Choosing among exits takes time with the square of their number, and neighbours in a deep model differ little.
+MAX_EXITS = 24
 # The gain, in accuracy, below which an exit is taken not to pay for its head.
 WORTH_KEEPING = 2e-4
 LEVELS = np.concatenate([[np.inf], 1 - np.geomspace(1e-4, 0.05, 24), np.linspace(0.945, 0, 190)])
@@ -37,6 +39,11 @@ def confidence_family(layers: int, levels: np.ndarray = LEVELS) -> Family:
     """One threshold on the confidence at every exit. It has nothing to fit."""
     thresholds = np.repeat(levels[:, None], layers, axis=1)
     return Family(tuple(range(layers)), np.tile(CONFIDENCE_WEIGHTS, (layers, 1)), thresholds, np.zeros(len(levels)))
+
+
+def plain_cut(layer: int) -> Family:
+    """The one policy under which every sample leaves at `layer`."""
+    return Family((layer,), CONFIDENCE_WEIGHTS[None], np.zeros((1, 1)), np.zeros(1))
 
 
 class GateFitter:
@@ -64,18 +71,26 @@ class GateFitter:
         return spaced(spaced(PRICES, len(PRICES)).prices, CANDIDATES)
 
     @cached_property
+    def shortlist(self) -> tuple[int, ...]:
+        """The exits to choose from: the best of each stretch of the model, and the last."""
+        last, accuracy = len(self.good) - 1, self.good.mean(axis=1)
+        stretches = np.array_split(np.arange(last), MAX_EXITS)
+        return (*(int(layers[accuracy[layers].argmax()]) for layers in stretches if len(layers)), last)
+
+    @cached_property
     def _each_alone(self) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The scores, rewards and order of gates that see no earlier exit."""
-        features = [next(features_at(self.readings, [layer])) for layer in range(len(self.good))]
-        _, scores = _fitted(features, self.good)
-        return scores, (scores + self.good) / 2, np.argsort(-scores)
+        features = [next(features_at(self.readings, [layer])) for layer in self.shortlist]
+        good = self.good[list(self.shortlist)]
+        _, scores = _fitted(features, good)
+        return scores, (scores + good) / 2, np.argsort(-scores)
 
     def _worthwhile_layers(self, price: float) -> tuple[int, ...]:
         """Drops exits, the least useful first, while they do not pay for their heads. The last always stays."""
         scores, rewards, order = self._each_alone
 
         def value(kept: list[int]) -> float:
-            costs = np.outer(exit_costs(self.costs, kept), self.sizes)
+            costs = np.outer(exit_costs(self.costs, [self.shortlist[at] for at in kept]), self.sizes)
             return best_thresholds(scores[kept], rewards[kept], costs, np.array([price]), order[kept])[1][0]
 
         kept = list(range(len(scores)))
@@ -85,7 +100,7 @@ class GateFitter:
             if (without := value([other for other in kept if other != layer])) > best - WORTH_KEEPING:
                 kept.remove(layer)
                 best = without
-        return tuple(kept)
+        return tuple(self.shortlist[at] for at in kept)
 
 
 def _fitted(features: list[np.ndarray], good: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

@@ -1,27 +1,23 @@
-"""`plan`: Learn-then-Test. Candidates are tested in a fixed order, and the last one to pass is the policy."""
+"""`plan`: from a trace and a goal to a certified policy."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from layerlens.analysis.costs import Costs
-from layerlens.analysis.parallel import spans
-from layerlens.analysis.seeding import seeded_order
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
-from layerlens.planning.candidates import FINE_LEVELS, LEVELS, PRICES, Family, GateFitter, confidence_family
+from layerlens.planning.audit import disagreement_bound
+from layerlens.planning.candidates import Family, plain_cut
 from layerlens.planning.chance import chance_warning
-from layerlens.planning.goals import ACCURACY, AGREEMENT, BUDGET, MAX_DROP, Goal
+from layerlens.planning.division import Variant, divide, relative_to
+from layerlens.planning.exam import Exam, by_preference, first_to_keep_classes, passing
+from layerlens.planning.goals import BUDGET, MAX_DROP, Goal
 from layerlens.planning.outcomes import Trial
 from layerlens.planning.policy import Gate, Policy, binding_of
 from layerlens.planning.scoring import mean_cost
-from layerlens.planning.standards import LABELS, MODEL, judged_by, standard_for
+from layerlens.planning.sequence import Step, leading, sequence_for
+from layerlens.planning.standards import LABELS, standard_for
 from layerlens.trace import Trace
-from layerlens.trace.full_model import full_model_words, with_classifier
-
-# With fewer samples than this, a gate costs more of them than it saves.
-GATE_SAMPLES, AGREEMENT_GATE_SAMPLES = 1500, 1200
-FIT_SHARE, MAX_FIT = 0.25, 4000
-TESTED_TOGETHER = 1 << 17
+from layerlens.trace.full_model import full_model_words, full_predictions, with_classifier
 
 
 class NotCertified(LayerlensError):
@@ -39,6 +35,7 @@ def plan(
     agreement: float | None = None,
     max_drop: float | None = None,
     budget: float | None = None,
+    class_drop: float | None = None,
     confidence: float = 0.95,
     cost: str | None = None,
     seed: int = 0,
@@ -59,6 +56,9 @@ def plan(
     budget : float, optional
         The most accurate policy whose mean cost is within this fraction of the plain model's.
         Without labels, the one that agrees most with the full model.
+    class_drop : float, optional
+        Also certify that no class loses more than this against the full model. By default there is only a guard,
+        which refuses a policy that demonstrably loses over half of a class. 1 turns that off.
     confidence : float
         The chance that the promise holds.
     cost : str, optional
@@ -76,127 +76,103 @@ def plan(
         raise NotApplicable("A policy is planned on a classifier's trace, as from layerlens.load(run).")
     if reason := trace.provenance.get("why_uncut"):
         raise NotApplicable(f"This model cannot exit early, as it cannot be cut. Tracing gave: {reason}")
-    return certify(trace, goal, cost, seed)
+    return certify(trace, goal, cost, seed, class_drop)
 
 
-def certify(trace: Trace, goal: Goal, cost: str | None, seed: int) -> Policy:
+def certify(trace: Trace, goal: Goal, cost: str | None, seed: int, class_drop: float | None = None) -> Policy:
     """`plan`, also for a model that could not run the policy."""
-    if warning := chance_warning(trace):
-        raise NotCertified(warning, np.nan)
-    require_choice("cost for this trace", cost or "macs", ("time", "macs") if trace.times else ("macs",))
-    binding, full_model = binding_of(trace), full_model_words(trace)
-    standard = standard_for(trace, goal.kind)
-    if goal.kind == MAX_DROP or standard != LABELS:
-        trace = with_classifier(trace)
-    costs = trace.costs_in(cost)
-    fit, held, fitter = trace.cached(("plan", standard, seed, costs), lambda: _divided(trace, standard, costs, seed))
-    tested = goal
-    if goal.kind == MAX_DROP and standard == MODEL:
-        tested = Goal(AGREEMENT, 1 - goal.value, goal.confidence)
-    sequence = _sequence(tested, fitter, fit, held)
-    passed, last = _last_to_pass(tested, sequence, held), len(trace.layers) - 1
-    saves = passed is not None and held.outcomes(passed).mean_cost[0] < costs.cut_at(last)
-    gates: tuple[Gate, ...]
-    if goal.kind in (MAX_DROP, AGREEMENT) and not saves:
-        # The full model loses nothing against itself, and always agrees.
-        gates, spent = (Gate(last, trace.layers[last]),), costs.cut_at(last)
-    elif passed is None:
-        gates, spent = _refuse_or_cut(goal, sequence[0].rows(np.s_[:1]), held, trace)
-    else:
-        gates = _gates(passed, trace)
-        exits = np.take(passed.layers, held.outcomes(passed).taken[0])
-        spent = mean_cost(costs, [gate.layer for gate in gates], exits, held.sizes)
-    return Policy(goal, gates, costs.unit, spent, len(held), binding, full_model, standard)
+    return certify_among([trace], goal, cost, seed, class_drop)[1]
 
 
-def _divided(trace: Trace, standard: str, costs: Costs, seed: int) -> tuple[Trial, Trial, GateFitter]:
-    """The samples that choose candidates, those that test them, and the gates of the former."""
-    if not len(trace.rows("cal")):
-        raise NotApplicable("A policy is certified on `cal` samples, and the trace has none.")
-    if not len(rows := (judged := judged_by(trace, standard)).rows):
-        raise NotApplicable(
-            "--accuracy needs labels, and the `cal` samples have none. Use --agreement, such as --agreement 0.97: "
-            "the share of samples that get the full model's prediction."
-        )
-    # Betting bounds need a random order, and files are often sorted by class.
-    order = seeded_order(trace.ids[rows], seed, "plan")
-    lengths = np.ones(len(rows)) if trace.lengths is None else trace.lengths[rows]
-    enough = AGREEMENT_GATE_SAMPLES if standard == MODEL else GATE_SAMPLES
-    fitting = min(int(len(rows) * FIT_SHARE), MAX_FIT) if len(rows) >= enough else 0
-    fit, held = (
-        Trial(judged.readings.take(part), judged.right.take(part, axis=1), costs, lengths[part])
-        for part in np.split(order, [fitting])
-    )
-    return fit, held, GateFitter(fit.readings, fit.correct, costs, fit.sizes)
+def certify_among(
+    variants: Sequence[Trace], goal: Goal, cost: str | None, seed: int, class_drop: float | None = None
+) -> tuple[int, Policy]:
+    """Choose a variant of the model and a policy for it, under one certificate. Returns the variant's place.
 
+    `variants` have the same samples and layers, and run from the exact model to the cheapest, such as in int8.
+    The first says what is right, which samples are one draw, and what plain model costs are a fraction of.
+    """
+    _require_plannable(variants, goal, cost, class_drop)
+    exact, standard = as_judged(variants[0], goal, class_drop)
+    division = divide(exact, standard, seed)
 
-def _sequence(goal: Goal, fitter: GateFitter, fit: Trial, held: Trial) -> list[Family]:
-    """The candidates in the order of their tests. Of `held`, only the size is used."""
-    if len(fit):
-        sequence = _gated_sequence(goal, fitter, fit, len(held))
-    else:
-        sequence = [confidence_family(len(fit.correct), FINE_LEVELS if goal.kind == AGREEMENT else LEVELS)]
-    return [family.rows(np.s_[::-1]) for family in reversed(sequence)] if goal.kind == BUDGET else sequence
+    def divided(trace: Trace) -> Variant:
+        return Variant(trace, division, relative_to(exact, trace, cost))
 
+    forms = [exact.cached(("plan", standard, seed, exact.costs_in(cost)), lambda: divided(exact))]
+    forms += [divided(as_judged(other, goal, class_drop)[0]) for other in variants[1:]]
+    exam, end = Exam.of(goal, class_drop, standard, division), len(exact.layers) - 1
+    if not (len(division.choosing) or goal.is_relative or exam.class_drop):
+        exam, end = exam.at_best_exit(forms[0].certifying)
+    sequence = sequence_for(exam.goal, [form.chooser for form in forms], end, exam.class_drop is not None)
+    preferred = by_preference(goal, list(passing(exam, sequence, forms)))
 
-def _gated_sequence(goal: Goal, fitter: GateFitter, fit: Trial, count: int) -> list[Family]:
-    """Families from careful to cheap. Everything here is decided on `fit` alone."""
+    guarded, lost = None, None
     if goal.kind == BUDGET:
-        return [_for_goal(fitter, fit, goal, count)[0]]
-    main, main_cost = _for_goal(fitter, fit, goal, count)
-    if goal.kind == AGREEMENT:
-        return [main]
-    if goal.kind == ACCURACY:
-        # The same first candidate for every target, so that its lower bound is a target that will pass.
-        return [fitter.family(fitter.worthwhile_layers(PRICES[0])).rows(np.s_[:1]), main]
-    # Exits that seldom lose what the last one gets right are the easiest to certify, though they save less.
-    harmless, harmless_cost = _for_goal(
-        GateFitter(fit.readings, fit.correct | ~fit.correct[-1], fit.costs, fit.sizes), fit, goal, count
+        step = preferred[0].alone if preferred else _cut_within(goal, forms)
+        if class_drop is None:
+            lost = first_to_keep_classes([step], forms, len(exact.classes))[1]
+    elif not preferred:
+        raise _out_of_reach(goal, exam, sequence[0], forms[0].certifying)
+    elif class_drop is None:
+        step, guarded = _guarded(goal, (each.alone for each in preferred), forms, exact.classes)
+    else:
+        step = preferred[0].alone
+
+    trial, chosen = forms[step.variant].certifying, variants[step.variant]
+    gates = _gates(step.family, exact)
+    exits = np.take(step.family.layers, trial.outcomes(step.family).taken[0])
+    answers = trial.readings.prediction[exits, np.arange(len(exits))]
+    too_small = exam.class_drop.too_small() if exam.class_drop else []
+    return step.variant, Policy(
+        goal=goal,
+        gates=gates,
+        cost_unit=trial.costs.unit,
+        expected_cost=mean_cost(trial.costs, [gate.layer for gate in gates], exits, trial.key.sizes),
+        samples=len(trial),
+        bound_to=binding_of(variants[0]),
+        full_model=full_model_words(variants[0]),
+        standard=standard,
+        seed=seed,
+        class_drop=class_drop,
+        disagreement_bound=disagreement_bound(answers != full_predictions(chosen, "cal")[division.certifying.places]),
+        cal_samples=division.samples,
+        draws=len(division.choosing) + len(division.certifying),
+        guarded_class=None if guarded is None else exact.classes[guarded],
+        lost_class=None if lost is None else exact.classes[lost],
+        small_classes=tuple(exact.classes[label] for label in too_small),
     )
-    if harmless_cost <= main_cost:
-        return [harmless]
-    outcomes = fit.outcomes(harmless)
-    safe = _leading(goal.should_pass(outcomes, count, caution=3))
-    cheaper = fit.outcomes(main).mean_cost < (outcomes.mean_cost[safe - 1] if safe else np.inf)
-    return [harmless.rows(np.s_[:safe]), main.rows(cheaper)]
 
 
-def _for_goal(fitter: GateFitter, fit: Trial, goal: Goal, count: int) -> tuple[Family, float]:
-    """The family on the exits that pay at the goal's price of compute, and the cost that it should certify."""
-
-    def forecast(family: Family) -> tuple[float, float]:
-        family = family.rows(np.s_[::-1]) if goal.kind == BUDGET else family
-        outcomes = fit.outcomes(family)
-        passing = _leading(goal.should_pass(outcomes, count))
-        return family.prices[max(passing - 1, 0)], outcomes.mean_cost[passing - 1] if passing else np.inf
-
-    price, _ = forecast(fitter.family(tuple(range(len(fitter.good)))))
-    family = fitter.family(fitter.worthwhile_layers(price))
-    return family, forecast(family)[1]
+def as_judged(trace: Trace, goal: Goal, class_drop: float | None) -> tuple[Trace, str]:
+    """The trace up to the full model, if the promise refers to that, and the standard that judges it."""
+    standard = standard_for(trace, goal.kind)
+    needs_full_model = goal.kind == MAX_DROP or standard != LABELS or class_drop not in (None, 1)
+    return with_classifier(trace) if needs_full_model else trace, standard
 
 
-def _leading(passes: np.ndarray) -> int:
-    return int(np.logical_and.accumulate(passes).sum())
-
-
-def _last_to_pass(goal: Goal, sequence: list[Family], held: Trial) -> Family | None:
-    def in_turn() -> Iterator[Family]:
-        for family in sequence:
-            yield from map(family.rows, spans(len(family.thresholds), max(8, TESTED_TOGETHER // len(held))))
-
-    passed = None
-    for some in in_turn():
-        passing = _leading(goal.passes(held.outcomes(some)))
-        passed = some.rows(np.s_[passing - 1 : passing]) if passing else passed
-        if passing < len(some.thresholds):
-            break
-    return passed
+def _require_plannable(variants: Sequence[Trace], goal: Goal, cost: str | None, class_drop: float | None) -> None:
+    exact = variants[0]
+    if warning := chance_warning(exact):
+        raise NotCertified(warning, np.nan)
+    require_choice("cost for this trace", cost or "macs", ("time", "macs") if exact.times else ("macs",))
+    if class_drop is not None and not 0 <= class_drop <= 1:
+        raise LayerlensError(f"--class-drop is a fraction between 0 and 1, but it is {class_drop}.")
+    if class_drop not in (None, 1) and goal.kind == BUDGET:
+        raise LayerlensError(
+            "--budget already takes the most careful policy that fits, so --class-drop has nothing to choose. "
+            "Give --class-drop with --accuracy, --agreement or --max-drop."
+        )
+    for other in variants[1:]:
+        has_same_samples = np.array_equal(other.ids[other.rows("cal")], exact.ids[exact.rows("cal")])
+        if not has_same_samples or other.layers != exact.layers:
+            raise LayerlensError("The variants of a model must have the same layers and `cal` samples.")
 
 
 def _gates(passed: Family, trace: Trace) -> tuple[Gate, ...]:
     """The same decisions with no needless head: none past an exit that all take, none before a plain cut."""
     thresholds = passed.thresholds[0, :-1]
-    final = _leading(thresholds > 0)
+    final = leading(thresholds > 0)
     # An exit that nobody takes only matters as evidence for a later gate.
     gated = [at for at in range(final) if np.isfinite(thresholds[at:final]).any()]
     layers = passed.layers
@@ -207,19 +183,36 @@ def _gates(passed: Family, trace: Trace) -> tuple[Gate, ...]:
     return (*early, Gate(layers[final], trace.layers[layers[final]]))
 
 
-def _refuse_or_cut(goal: Goal, first: Family, held: Trial, trace: Trace) -> tuple[tuple[Gate, ...], float]:
-    outcomes = held.outcomes(first)
-    if goal.kind == ACCURACY:
-        best = np.floor(goal.lower_bound(outcomes)[0] * 1000) / 1000
+def _guarded(
+    goal: Goal, preferred: Iterable[Step], variants: Sequence[Variant], classes: Sequence[str]
+) -> tuple[Step, int | None]:
+    step, protected = first_to_keep_classes(preferred, variants, len(classes))
+    if step is None:
+        assert protected is not None
         raise NotCertified(
-            f"An accuracy of {goal.value:g} cannot be certified from {len(held):,} calibration samples "
-            f"at confidence {goal.confidence:g}. The highest that can is {best:g}.",
-            best,
+            f"Every policy that reaches an accuracy of {goal.value:g} loses over half of what the full model gets "
+            f"right in the class {classes[protected]!r}. To accept that, pass --class-drop 1.",
+            np.nan,
         )
-    # A plain cut's cost is known, and needs no test.
-    cuts = np.array([held.costs.cut_at(layer) for layer in range(len(trace.layers))])
+    return step, protected
+
+
+def _out_of_reach(goal: Goal, exam: Exam, first: Step, trial: Trial) -> NotCertified:
+    best = np.floor(exam.goal.lower_bound(trial.outcomes(first.family))[0] * 1000) / 1000
+    return NotCertified(
+        f"An accuracy of {goal.value:g} cannot be certified from {len(trial):,} independent calibration samples "
+        f"at confidence {goal.confidence:g}. The highest that can is {best:g}.",
+        best,
+    )
+
+
+def _cut_within(goal: Goal, variants: Sequence[Variant]) -> Step:
+    """The most accurate plain cut within a budget. Its cost is known, and needs no test."""
+    trial = variants[-1].certifying
+    cuts = trial.costs.cuts()
     if cuts.min() > goal.value:
         best = np.ceil(cuts.min() * 1000) / 1000
         raise NotCertified(f"No exit fits a budget of {goal.value:g}. The lowest that can be met is {best:g}.", best)
-    layer = int(np.where(cuts <= goal.value, held.correct.mean(axis=1), -1).argmax())
-    return (Gate(layer, trace.layers[layer]),), float(cuts[layer])
+    return Step(
+        len(variants) - 1, plain_cut(int(np.where(cuts <= goal.value, trial.correct.mean(axis=1), -1).argmax()))
+    )

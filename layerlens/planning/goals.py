@@ -31,6 +31,11 @@ class Goal:
             raise LayerlensError(f"--confidence must be at least 0.5 and below 1, but it is {confidence}.")
         return cls(kind, float(value), float(confidence))
 
+    @property
+    def is_relative(self) -> bool:
+        """Whether it compares with the full model, which therefore meets it by definition."""
+        return self.kind in (MAX_DROP, AGREEMENT)
+
     def passes(self, outcomes: Outcomes) -> np.ndarray:
         if self.kind in SHARES:
             return self.lower_bound(outcomes) >= self.value
@@ -40,7 +45,7 @@ class Goal:
 
     def _spending(self, outcomes: Outcomes) -> np.ndarray:
         """Values whose plain mean is within the budget exactly if the mean cost, weighted by length, is."""
-        return self.value + (outcomes.cost - self.value) * (outcomes.sizes / outcomes.sizes.max())
+        return self.value + (outcomes.cost - self.value) * (outcomes.key.sizes / outcomes.key.sizes.max())
 
     def lower_bound(self, outcomes: Outcomes) -> np.ndarray:
         return binomial_lower_bound(outcomes.right.sum(axis=1), outcomes.right.shape[1], self.confidence)

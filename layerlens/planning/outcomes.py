@@ -1,6 +1,6 @@
 """What candidate policies do on a part of the calibration samples."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 
 import numpy as np
@@ -12,55 +12,60 @@ from layerlens.planning.scoring import exit_costs, features_at, gate_scores, gat
 
 
 @dataclass(frozen=True)
-class Outcomes:
-    """Per policy and sample. `taken` counts among the kept exits, which `correct` and `prices` describe.
+class Key:
+    """What judges some samples: the answers that count as right, and where the full model gives them.
 
-    `sizes` are the samples' lengths, with a mean of 1.
+    `classes` are the same answers, or -1 where a sample's class is not known. `sizes` are lengths, with a mean of 1.
     """
 
-    taken: np.ndarray
-    correct: np.ndarray
-    correct_at_last: np.ndarray
-    prices: np.ndarray
+    answers: np.ndarray
+    full_is_right: np.ndarray
+    classes: np.ndarray
     sizes: np.ndarray
 
-    @cached_property
-    def right(self) -> np.ndarray:
-        right = np.zeros(self.taken.shape, bool)
-        for at, correct in enumerate(self.correct):
-            right |= (self.taken == at) & correct
-        return right
+
+@dataclass(frozen=True)
+class Outcomes:
+    """`taken` and `right` are per policy and sample. `taken` counts among the kept exits, which cost `prices`."""
+
+    taken: np.ndarray
+    right: np.ndarray
+    prices: np.ndarray
+    key: Key
 
     @property
     def lost(self) -> np.ndarray:
-        return self.correct_at_last.astype(np.int8) - self.right
+        return self.key.full_is_right.astype(np.int8) - self.right
 
     @cached_property
     def cost(self) -> np.ndarray:
         return self.prices.take(self.taken)
 
-    @property
+    @cached_property
     def mean_cost(self) -> np.ndarray:
-        return (self.cost * self.sizes).mean(axis=1)
+        return (self.cost * self.key.sizes).mean(axis=1)
 
 
+@dataclass(frozen=True)
 class Trial:
-    """Some samples' readings (layers, samples), which remember each family's scores.
+    """Some samples' readings (layers, samples), which remember each family's scores."""
 
-    `correct` marks the answers that count as right.
-    """
-
-    def __init__(self, readings: Readings, correct: np.ndarray, costs: Costs, lengths: np.ndarray) -> None:
-        self.readings, self.correct, self.costs = readings, correct, costs
-        self.sizes = lengths / lengths.mean() if len(lengths) else lengths
-        self._scores: dict[tuple[tuple[int, ...], bytes], np.ndarray] = {}
+    readings: Readings
+    key: Key
+    costs: Costs
+    _scores: dict[tuple[tuple[int, ...], bytes], np.ndarray] = field(default_factory=dict, init=False)
 
     def __len__(self) -> int:
-        return self.correct.shape[1]
+        return len(self.key.answers)
+
+    @cached_property
+    def correct(self) -> np.ndarray:
+        return self.readings.prediction == self.key.answers
 
     def outcomes(self, family: Family) -> Outcomes:
         layers = list(family.layers)
-        if (key := (family.layers, family.weights.tobytes())) not in self._scores:
-            self._scores[key] = gate_scores(family.weights, features_at(self.readings, layers))
-        taken = gates_taken(self._scores[key], family.thresholds)
-        return Outcomes(taken, self.correct[layers], self.correct[-1], exit_costs(self.costs, layers), self.sizes)
+        if (name := (family.layers, family.weights.tobytes())) not in self._scores:
+            self._scores[name] = gate_scores(family.weights, features_at(self.readings, layers))
+        taken = gates_taken(self._scores[name], family.thresholds)
+        right = self.correct[layers].take(taken * np.int64(len(self)) + np.arange(len(self)))
+        return Outcomes(taken, right, exit_costs(self.costs, layers), self.key)

@@ -1,7 +1,7 @@
 """Policy: a certified rule for leaving early, and policy.json."""
 
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import numpy as np
 from layerlens.analysis.gate import FEATURES, gate_features, gate_score
 from layerlens.analysis.softmax import Evidence
 from layerlens.display import html_card
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 from layerlens.files.access import digest, in_the_way, read_document, reading, write_document
 from layerlens.planning.goals import ACCURACY, AGREEMENT, MAX_DROP, Goal
 from layerlens.planning.scoring import features_at, gate_scores, gates_taken
@@ -66,6 +66,11 @@ class Policy:
     `expected_cost` is a fraction of the plain model's, in `cost_unit`, on the `samples` that certified it.
     `full_model` says in words what a drop or agreement is measured against.
     `standard` says what judged the samples: their `labels`, the full `model`'s answers, or `both`.
+    `seed`, `batch_size` and `class_drop` are as given to `plan`.
+    `disagreement_bound` is the share of answers unlike the full model's that the audit takes as normal.
+    `draws` counts the independent ones among the `cal_samples`: a group, or the copies of a sample, are one draw.
+    `guarded_class` names a class that a cheaper policy would have given up, and `lost_class` one that a budget does.
+    `small_classes` have too few samples to certify `class_drop`. Older files lack the fields from `seed` on.
     """
 
     goal: Goal
@@ -76,6 +81,15 @@ class Policy:
     bound_to: dict[str, Any]
     full_model: str
     standard: str = LABELS
+    seed: int = 0
+    batch_size: int | None = None
+    class_drop: float | None = None
+    disagreement_bound: float | None = None
+    cal_samples: int | None = None
+    draws: int | None = None
+    guarded_class: str | None = None
+    lost_class: str | None = None
+    small_classes: tuple[str, ...] = ()
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -92,15 +106,40 @@ class Policy:
             claim = f"at least {100 * (1 - self.goal.value):g}% of the predictions agree with {self.full_model}"
             note = " With no labels, agreement is certified: the drop in accuracy is at most the disagreement."
         elif self.goal.kind == MAX_DROP:
-            claim = (
-                f"accuracy is at most {value} {'point' if value == '1' else 'points'} below that of {self.full_model}"
-            )
+            claim = f"accuracy is at most {_points(self.goal.value)} below that of {self.full_model}"
             if self.standard == BOTH:
                 note = " A sample with no label counted as lost wherever it disagreed."
         else:
             claim = f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {value}% of the plain model's"
+        if self.class_drop is not None and self.class_drop < 1:
+            if self.standard == MODEL:
+                claim += f", as do at least {100 * (1 - self.class_drop):g}% in each class that it predicts"
+            else:
+                claim += f", and no class's accuracy falls by over {_points(self.class_drop)} against {self.full_model}"
+        if self.draws != self.cal_samples:
+            note += " Each group of related or repeated samples counts once."
         confidence = f"{100 * self.goal.confidence:g}"
         return f"With {confidence}% confidence, {claim}, on data distributed like the calibration split.{note}"
+
+    @property
+    def notes(self) -> list[str]:
+        """What limited the plan, in sentences."""
+        notes = []
+        if self.draws != self.cal_samples:
+            notes.append(f"The {self.cal_samples:,} calibration samples are {self.draws:,} independent draws.")
+        gives_up = "loses over half of what the full model gets right in the class"
+        if self.guarded_class is not None:
+            notes.append(
+                f"A cheaper policy meets the goal, but {gives_up} {self.guarded_class!r}. --class-drop 1 accepts that."
+            )
+        if self.lost_class is not None:
+            notes.append(f"Within this budget, the policy {gives_up} {self.lost_class!r}.")
+        if self.small_classes:
+            notes.append(
+                "No sample can leave early, as these classes have too few calibration samples to certify "
+                f"--class-drop {self.class_drop:g}: {some(self.small_classes)}."
+            )
+        return notes
 
     def __repr__(self) -> str:
         exits = ", ".join(gate.name for gate in self.gates)
@@ -186,13 +225,20 @@ class Policy:
             raise LayerlensError(f"There is no policy at {path}. Make one with `layerlens plan`.")
         stored = read_document(path, FORMAT, VERSION)
         try:
-            gates = tuple(map(Gate.from_stored, stored["gates"]))
-            fields = {key: stored[key] for key in ("cost_unit", "expected_cost", "samples", "bound_to")}
+            known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
+            known["goal"] = Goal(**stored["goal"])
+            known["gates"] = tuple(map(Gate.from_stored, stored["gates"]))
+            known["small_classes"] = tuple(stored.get("small_classes", ()))
             # Version 1 measured a drop against the last layer of the trace, whatever that was.
-            fields["full_model"] = stored.get("full_model", "the last exit")
-            return cls(Goal(**stored["goal"]), gates, **fields, standard=stored.get("standard", LABELS))
+            known.setdefault("full_model", "the last exit")
+            return cls(**known)
         except (KeyError, TypeError) as error:
             raise LayerlensError(f"{path} is damaged, at {error}. Run `layerlens plan` again.") from error
+
+
+def _points(drop: float) -> str:
+    value = f"{100 * drop:g}"
+    return f"{value} {'point' if value == '1' else 'points'}"
 
 
 def _file_at(path: str | Path) -> Path:

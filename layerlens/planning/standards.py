@@ -4,20 +4,18 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from layerlens.analysis.softmax import Readings
 from layerlens.planning.goals import ACCURACY, AGREEMENT
 from layerlens.trace import Trace
-from layerlens.trace.full_model import agrees
+from layerlens.trace.full_model import full_predictions
 
 LABELS, MODEL, BOTH = "labels", "model", "both"
 
 
 @dataclass(frozen=True)
 class Judged:
-    """The `rows` of a trace, their `readings`, and where in (layers, samples) an answer is `right`."""
+    """The `rows` of a trace, and where in (layers, samples) an answer is `right`."""
 
     rows: np.ndarray
-    readings: Readings
     right: np.ndarray
 
 
@@ -31,13 +29,18 @@ def standard_for(trace: Trace, kind: str | None) -> str:
     return LABELS if labelled.all() else BOTH
 
 
-def judged_by(trace: Trace, standard: str) -> Judged:
-    """By `both`, the full model's answer stands in for a missing label.
+def right_answers(trace: Trace, standard: str) -> np.ndarray:
+    """The answer that counts as right for each `cal` sample. By `both`, the full model's stands in for a missing label.
 
     The sample's loss against the full model is then its disagreement, which is never below its true loss.
     """
-    rows, readings = trace.rows("cal", labelled=standard == LABELS), trace.readings("cal", labelled=standard == LABELS)
+    labels = trace.labels[trace.rows("cal")]
     if standard == LABELS:
-        return Judged(rows, readings, readings.label_rank == 0)
-    by_label = trace.has_answer[rows] & (standard == BOTH)
-    return Judged(rows, readings, np.where(by_label, readings.label_rank == 0, agrees(trace, "cal")))
+        return labels
+    return np.where((labels >= 0) & (standard == BOTH), labels, full_predictions(trace, "cal"))
+
+
+def judged_by(trace: Trace, standard: str) -> Judged:
+    answers = right_answers(trace, standard)
+    right = trace.readings("cal").prediction == answers
+    return Judged(trace.rows("cal")[answers >= 0], right[:, answers >= 0])

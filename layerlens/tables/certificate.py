@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from layerlens.analysis.uncertainty import wilson_interval
-from layerlens.errors import NotApplicable
+from layerlens.errors import NotApplicable, some
 from layerlens.planning.chance import chance_warning
 from layerlens.planning.goals import ACCURACY, AGREEMENT, BUDGET, SHARES
 from layerlens.planning.policy import Policy, planned_for
@@ -49,7 +49,7 @@ def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
     if not len((judged := judged_by(trace, standard)).rows):
         return None
     score = judged.right.mean(axis=1)
-    price = np.array([costs.cut_at(layer) for layer in range(len(trace.layers))])
+    price = costs.cuts()
     if not isinstance(rival, Policy):
         exits = rival[np.isin(trace.rows("cal"), judged.rows)]
         floor = judged.right[exits, np.arange(len(exits))].mean()
@@ -62,7 +62,10 @@ def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
 
 @table("policies", when=planned_for)
 def certified(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
-    """One row. `planned_cost` is in the policy's own unit, and `cut_` columns are the best plain cut's."""
+    """One row. `planned_cost` is in the policy's own unit, and `cut_` columns are the best plain cut's.
+
+    The columns from `cal_samples` on are the Policy's, and `notes` says in words what limited the plan.
+    """
     trace, policy, samples = _outcome(trace, policy)
     planned, exits, lengths = trace.costs_in(policy.cost_unit), samples["layer"], trace.lengths_in("test")
     row: dict[str, Any] = {"goal": policy.goal.kind, "target": policy.goal.value, "confidence": policy.goal.confidence}
@@ -78,6 +81,11 @@ def certified(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
     if (cut := best_plain_cut(trace, policy)) is not None:
         row |= {"cut_layer": cut, "cut_accuracy": pd.Series(_correct(trace)[cut]).mean()}
         row |= {"cut_agreement": agrees(trace, "test")[cut].mean(), "cut_cost": planned.cut_at(cut)}
+    row |= {"cal_samples": policy.cal_samples, "draws": policy.draws, "certifying_samples": policy.samples}
+    row |= {"class_drop": policy.class_drop, "guarded_class": policy.guarded_class, "lost_class": policy.lost_class}
+    row |= {"small_classes": some(policy.small_classes) if policy.small_classes else None}
+    row |= {"batch_size": policy.batch_size, "disagreement_bound": policy.disagreement_bound}
+    row |= {"notes": " ".join(policy.notes)}
     return pd.DataFrame([row | {"cal_from_one_source": bool(trace.provenance.get("cal_from_one_source"))}])
 
 

@@ -26,6 +26,7 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
 
     PCEE takes the target as its threshold, `certified` is planned for a few of the targets, and the others
     take their cheapest setting that reaches the target on `cal`. `measure` names the column that is aimed at.
+    Only the `certified` rows have a `promise`.
     """
     measure = measure_for(trace)
     on_cal = outcomes(trace, "static", "cal")[0][measure]
@@ -47,5 +48,6 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
             with suppress(NotCertified):
                 policy = certify(trace, Goal(measure, float(level), CONFIDENCE), "macs", seed)
                 frames.append(certified(trace, policy).assign(policy="certified", threshold=np.nan, setting=np.nan))
-    frame = pd.concat([part[COLUMNS] for part in frames], ignore_index=True)
+    frame = pd.concat([part.filter([*COLUMNS, "promise"]) for part in frames], ignore_index=True)
+    frame["promise"] = frame["promise"].fillna("") if "promise" in frame else ""
     return frame.assign(measure=measure, target_met=frame[measure] >= frame["target"])
