@@ -65,7 +65,7 @@ def test_the_promise_holds_on_samples_sorted_by_class(population, count, kind, v
 
 @pytest.mark.parametrize("goal", [{"accuracy": 0.7}, {"max_drop": 0.05}, {"budget": 0.4}], ids=str)
 def test_the_samples_that_certify_a_policy_play_no_part_in_choosing_it(large, monkeypatch, goal):
-    tested, last_to_pass, forecast_on, outcomes = [], certify._last_to_pass, set(), certify.Trial.outcomes
+    tested, passing, forecast_on, outcomes = [], certify.passing, set(), certify.Trial.outcomes
 
     def samples_in(trial):
         """A sample is known by its confidences at all the layers."""
@@ -75,9 +75,10 @@ def test_the_samples_that_certify_a_policy_play_no_part_in_choosing_it(large, mo
         forecast_on.update(() if tested else samples_in(trial))
         return outcomes(trial, family)
 
-    def recording(goal, sequence, held):
-        tested.append(([[np.asarray(part).tolist() for part in vars(each).values()] for each in sequence], held))
-        return last_to_pass(goal, sequence, held)
+    def recording(exam, sequence, variants):
+        candidates = [[np.asarray(part).tolist() for part in vars(step.family).values()] for step in sequence]
+        tested.append((candidates, variants[0].certifying))
+        return passing(exam, sequence, variants)
 
     def candidates_after_changing(changed):
         other_logits, other_labels = synthetic_logits(samples=len(large), seed=2)
@@ -85,7 +86,7 @@ def test_the_samples_that_certify_a_policy_play_no_part_in_choosing_it(large, mo
         ll.plan(ll.Trace.from_logits(logits, np.where(changed, other_labels, large.labels), large.split, COSTS), **goal)
         return tested[-1][0]
 
-    monkeypatch.setattr(certify, "_last_to_pass", recording)
+    monkeypatch.setattr(certify, "passing", recording)
     monkeypatch.setattr(certify.Trial, "outcomes", watching)
     policy = ll.plan(large, **goal)
     ((candidates, held),) = tested

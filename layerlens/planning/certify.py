@@ -213,6 +213,5 @@ def _cut_within(goal: Goal, variants: Sequence[Variant]) -> Step:
     if cuts.min() > goal.value:
         best = np.ceil(cuts.min() * 1000) / 1000
         raise NotCertified(f"No exit fits a budget of {goal.value:g}. The lowest that can be met is {best:g}.", best)
-    return Step(
-        len(variants) - 1, plain_cut(int(np.where(cuts <= goal.value, trial.correct.mean(axis=1), -1).argmax()))
-    )
+    layer = int(np.where(cuts <= goal.value, trial.correct.mean(axis=1), -1).argmax())
+    return Step(len(variants) - 1, plain_cut(layer))

@@ -24,7 +24,7 @@ class Guard:
         """The class that loses most, among those objected to, under a policy that is `right` on these samples."""
         lost = np.bincount(self.key.classes[self.key.full_is_right & ~right], minlength=len(self.at_stake))
         share = lost / np.maximum(self.at_stake, 1)
-        confidence = 1 - GUARD_LEVEL / max(np.count_nonzero(self.at_stake), 1)
+        confidence = 1 - GUARD_LEVEL / max(int(np.count_nonzero(self.at_stake)), 1)
         over_half = share > 0.5
         self.watched[over_half] |= binomial_lower_bound(lost[over_half], self.at_stake[over_half], confidence) > 0.5
         objected = self.watched & over_half

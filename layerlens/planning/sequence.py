@@ -65,10 +65,12 @@ class _Orderer:
         steps = self._of_variant(0)
         for variant in range(1, len(self.choosers)):
             later = self._of_variant(variant)
+            # Ordered by risk, so that a dear candidate seldom ends the sequence before a cheap one has been tried.
+            careful = self._more_accurate(steps, than=later[0])
             if self.goal.kind == BUDGET:
-                steps = self._more_accurate(steps, than=later[0]) + later
+                steps = careful + later
             elif self.forecast(later) <= self.forecast(steps, is_exact=True):
-                steps = [steps[0], *self._safe_then_cheaper(steps[1:], later)]
+                steps = [steps[0], *self._safe_then_cheaper(careful[1:], later)]
         return steps
 
     def forecast(self, steps: list[Step], is_exact: bool = False) -> float:
@@ -90,8 +92,7 @@ class _Orderer:
             # The same opening for every target, so that its first lower bound is a target that will pass.
             fitter = chooser.for_right
             most_accurate = Step(variant, fitter.family(fitter.worthwhile_layers(PRICES[0]))).rows(np.s_[:1])
-            gain = self._right(most_accurate)[0].astype(int) - self._right(to_the_end)[0]
-            is_clearly_better = gain.sum() > SAFE * np.sqrt(np.abs(gain).sum())
+            is_clearly_better = bool(self._more_accurate([most_accurate], than=to_the_end))
             opening = [] if is_clearly_better and not self.from_full_model else [to_the_end]
             return [*opening, most_accurate, main]
         # Exits that seldom lose what the last one gets right are the easiest to certify, though they save less.
@@ -107,14 +108,19 @@ class _Orderer:
         return Step(variant, fitter.family(fitter.worthwhile_layers(on_all.family.prices[max(passing - 1, 0)])))
 
     def _safe_then_cheaper(self, earlier: list[Step], later: list[Step]) -> list[Step]:
+        if not earlier:
+            return later
         passes, costs = self._expected(earlier, caution=SAFE)
         safe = leading(passes)
         cheaper = self._expected(later)[1] < costs[:safe].min(initial=np.inf)
         return _kept(earlier, np.arange(len(passes)) < safe) + _kept(later, cheaper)
 
     def _more_accurate(self, steps: list[Step], than: Step) -> list[Step]:
-        accuracy = np.concatenate([self._right(step).mean(axis=1) for step in steps])
-        return _kept(steps, np.arange(len(accuracy)) < leading(accuracy > self._right(than)[0].mean()))
+        """The leading candidates that are clearly more accurate than the first of `than`."""
+        right = np.concatenate([self._right(step) for step in steps])
+        gain = right.astype(np.int8) - self._right(than)[0]
+        is_clear = gain.sum(axis=1) > SAFE * np.sqrt(np.count_nonzero(gain, axis=1))
+        return _kept(steps, np.arange(len(gain)) < leading(is_clear))
 
     def _right(self, step: Step) -> np.ndarray:
         return self.choosers[step.variant].trial.outcomes(step.family).right
