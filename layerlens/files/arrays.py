@@ -10,20 +10,20 @@ from safetensors import safe_open
 from safetensors.numpy import save
 
 from layerlens.analysis.inputs import as_array
-from layerlens.files.access import CHECKSUM, digest, reading, replacing, require_checksum
+from layerlens.files.access import CHECKSUM, digest, reading, require_checksum, write_bytes
 
 
 def write_arrays(path: Path, arrays: Mapping[str, Any], described: Mapping[str, Any] | None = None) -> None:
     """`arrays` may be torch tensors. Each value in `described` goes into the metadata as JSON."""
     arrays = {name: np.asarray(as_array(values), order="C") for name, values in arrays.items()}
     metadata = {key: json.dumps(value) for key, value in (described or {}).items()}
-    with replacing(path) as temporary:
-        temporary.write_bytes(save(arrays, metadata | {CHECKSUM: _checksum(arrays, metadata)}))
+    write_bytes(save(arrays, metadata | {CHECKSUM: _checksum(arrays, metadata)}), path)
 
 
 def read_arrays(path: Path) -> dict[str, np.ndarray]:
     with reading(path), safe_open(path, "np") as file:
-        arrays, metadata = {name: file.get_tensor(name) for name in file.keys()}, file.metadata() or {}  # noqa: SIM118
+        arrays = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        metadata = file.metadata() or {}
     if CHECKSUM in metadata:
         require_checksum(metadata.pop(CHECKSUM), _checksum(arrays, metadata), path)
     return arrays

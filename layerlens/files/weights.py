@@ -20,13 +20,7 @@ LOSS_WEIGHTS = re.compile(r"\w*(criterion|loss)\w*\.(pos_)?weight")
 
 
 def read_weights(path: Path) -> dict[str, Tensor]:
-    """The state dict in a file, alone or among the other contents of a training checkpoint.
-
-    Parameters
-    ----------
-    path
-        A safetensors file, or one that `torch.save` wrote.
-    """
+    """The state dict in a file, alone or among the other contents of a training checkpoint."""
     found = _state_dicts(read_tensors(path))
     if not found:
         raise LayerlensError(f"{path} holds no state dict. Save one with torch.save(model.state_dict(), path).")

@@ -1,6 +1,7 @@
 """The features of one tap, as probes read them: in blocks, kept on the device while they fit."""
 
 from collections.abc import Callable, Iterator, Sequence
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -27,9 +28,10 @@ class Examples:
     ) -> None:
         self._read, self._targets, self.device, self.rows = read, targets, device, rows
         self.width = read(np.zeros(1, int)).shape[1]
-        self._spans = spans(len(rows), BLOCK_BYTES // (4 * (self.width + (targets.classes if targets.teacher else 0))))
+        floats_per_sample = self.width + (targets.classes if targets.teacher else 0)
+        self._spans = spans(len(rows), BLOCK_BYTES // (4 * floats_per_sample))
         self._steps: list[Callable[[Tensor], Tensor]] = []
-        self._resident = [self._load(span) for span in self._spans[: int(-(-budget // BLOCK_BYTES))]]
+        self._resident = [self._load(span) for span in self._spans[: ceil(budget / BLOCK_BYTES)]]
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -79,3 +81,10 @@ def mean_loss(examples: Examples, logits_of: Callable[[Tensor], Tensor]) -> floa
 def usable_scale(spread: Any, mean: Tensor) -> Tensor:
     """The divisor that standardises each feature, unless it varies by rounding alone and would become noise."""
     return torch.where(spread > 1e-5 * mean.abs() + 1e-12, spread, mean.abs().clamp(min=1))
+
+
+def cholesky(matrix: Tensor, growth: float) -> Tensor:
+    """Rounding can leave a direction that the features never take below zero, so the diagonal grows until none is."""
+    while (result := torch.linalg.cholesky_ex(matrix)).info:
+        matrix.diagonal().mul_(growth)
+    return result.L

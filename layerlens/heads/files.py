@@ -12,10 +12,8 @@ from layerlens.heads.modules import BayesianHead, ConvHead, Head, LinearHead, Ou
 
 KEY = "layerlens-heads"
 VERSION = 2
-# Version 1 calls an OutputHead `Identity`.
-KINDS = {kind.__name__: kind for kind in (LinearHead, ConvHead, TokenHead, BayesianHead, OutputHead)} | {
-    "Identity": OutputHead
-}
+KINDS = {kind.__name__: kind for kind in (LinearHead, ConvHead, TokenHead, BayesianHead, OutputHead)}
+KINDS["Identity"] = OutputHead  # Its name in version 1.
 
 
 def heads_file(run: Path, probe: str) -> Path:

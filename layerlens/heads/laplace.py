@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.functional import linear, pad
 
+from layerlens.heads.features import cholesky
 from layerlens.heads.modules import Head, LinearHead
 from layerlens.onednn import matmul
 
@@ -39,17 +40,9 @@ def fit_laplace(head: Head, training_blocks: Iterable[Tensor]) -> LastLayer:
         of_classes += (p.sum(dim=0).diag() - matmul(p.T, p)).cpu()
         count += len(pooled)
 
-    def precision(total: Tensor) -> Tensor:
-        return total / count**0.5 + torch.eye(len(total)) / PRIOR_VARIANCE**0.5
+    def precision_root(total: Tensor) -> Tensor:
+        return cholesky(total / count**0.5 + torch.eye(len(total)) / PRIOR_VARIANCE**0.5, growth=1 + 1e-6)
 
-    feature_root = _cholesky(precision(of_features))
-    whitener = torch.linalg.solve_triangular(feature_root, torch.eye(width + 1, dtype=torch.float64), upper=False)
-    factor = torch.linalg.cholesky(torch.cholesky_inverse(_cholesky(precision(of_classes))))
+    whitener = torch.linalg.solve_triangular(precision_root(of_features), torch.eye(width + 1).double(), upper=False)
+    factor = torch.linalg.cholesky(torch.cholesky_inverse(precision_root(of_classes)))
     return LastLayer(whitener.float(), factor.float())
-
-
-def _cholesky(matrix: Tensor) -> Tensor:
-    # Large float32 features can round a direction that they never take to below zero.
-    while (result := torch.linalg.cholesky_ex(matrix)).info:
-        matrix.diagonal().mul_(1 + 1e-6)
-    return result.L

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from layerlens.heads.features import Examples, mean_loss, usable_scale
+from layerlens.heads.features import Examples, cholesky, mean_loss, usable_scale
 from layerlens.heads.modules import LinearHead
 from layerlens.onednn import matmul
 
@@ -80,12 +80,11 @@ def _solve(parts: Sequence[Examples], covariance: Tensor, penalty: float, start:
     typical = 0.3 / classes
     hessian = torch.block_diag(covariance, covariance.new_ones(1, 1)) * typical
     hessian.diagonal().add_(ridge + 1e-5 * typical)
-    while (result := torch.linalg.cholesky_ex(hessian)).info:
-        hessian.diagonal().mul_(1.001)
+    root = cholesky(hessian, growth=1.001)
     moved = torch.zeros_like(start)
 
     def current_weights() -> Tensor:
-        return start + torch.linalg.solve_triangular(result.L.T, moved.T, upper=True).T
+        return start + torch.linalg.solve_triangular(root.T, moved.T, upper=True).T
 
     @torch.no_grad()
     def objective() -> Tensor:
@@ -103,7 +102,7 @@ def _solve(parts: Sequence[Examples], covariance: Tensor, penalty: float, start:
                 errors.exp_().sub_(targets.T)
             gradient[:, :-1].add_(matmul(errors, features), alpha=1 / count)
             gradient[:, -1] += errors.sum(dim=1) / count
-        moved.grad = torch.linalg.solve_triangular(result.L, gradient.T, upper=False).T.contiguous()
+        moved.grad = torch.linalg.solve_triangular(root, gradient.T, upper=False).T.contiguous()
         return loss
 
     torch.optim.LBFGS(

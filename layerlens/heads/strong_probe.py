@@ -1,5 +1,6 @@
 """Strong heads: small convolutional networks, trained on cached grids of the frozen backbone's early maps."""
 
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -11,6 +12,7 @@ from layerlens.heads.features import ReadFeatures, resident, usable_scale
 from layerlens.heads.modules import ConvHead, Grid
 from layerlens.heads.targets import Targets
 from layerlens.training.recipes import Recipe
+from layerlens.training.seeding import seeded
 
 # The widest head that costs at most this share of the model.
 CHANNELS, HEAD_SHARE = (128, 96, 64, 48, 32), 0.01
@@ -23,10 +25,10 @@ def fit_strong(
     read: ReadFeatures, targets: Targets, grid: Grid, model_macs: float, device: torch.device, seed: int
 ) -> ConvHead:
     random = np.random.default_rng(seed)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         for channels in CHANNELS:
-            if (head := ConvHead(grid, channels, targets.classes)).macs <= HEAD_SHARE * model_macs:
+            head = ConvHead(grid, channels, targets.classes)
+            if head.macs <= HEAD_SHARE * model_macs:
                 break
     head = head.to(device=device, memory_format=torch.channels_last).requires_grad_(True)  # type: ignore[call-overload]
     dtype = torch.bfloat16 if has_fast_bfloat16(device) else torch.float32
@@ -40,12 +42,11 @@ def fit_strong(
     optimizer = RECIPE.make_optimizer(head)
     # A teacher's answers are smooth already.
     smoothing = 0 if targets.teacher else SMOOTHING
-    per_epoch = -(-len(targets) // RECIPE.batch_size)
-    epochs = max(RECIPE.epochs, min(-(-MIN_STEPS // per_epoch), 4 * RECIPE.epochs))
+    per_epoch = ceil(len(targets) / RECIPE.batch_size)
+    epochs = max(RECIPE.epochs, min(ceil(MIN_STEPS / per_epoch), 4 * RECIPE.epochs))
     batches = (rows for _ in range(epochs) for rows in np.array_split(random.permutation(len(targets)), per_epoch))
     for step, rows in enumerate(batches):
-        for group in optimizer.param_groups:
-            group["lr"] = RECIPE.rate_at((step + 0.5) / (epochs * per_epoch))
+        RECIPE.set_rate(optimizer, (step + 0.5) / (epochs * per_epoch))
         with torch.enable_grad():
             # Inside another autocast, even a disabled one, cached casts would outlast the weights' updates.
             with torch.autocast(device.type, torch.bfloat16, enabled=dtype == torch.bfloat16, cache_enabled=False):

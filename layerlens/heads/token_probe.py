@@ -1,5 +1,7 @@
 """Strong heads for sequences: a small network over all of a sample's tokens, trained on cached ones."""
 
+from math import ceil
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -8,6 +10,7 @@ from layerlens.analysis.parallel import spans
 from layerlens.heads.features import ReadFeatures, resident, usable_scale
 from layerlens.heads.modules import Slots, TokenHead
 from layerlens.heads.targets import Targets
+from layerlens.training.seeding import seeded
 
 WIDTH = 96
 BATCH, EPOCHS, MIN_STEPS = 32, 3, 400
@@ -22,8 +25,7 @@ def fit_tokens(
     """`tokens` is a typical sample's count, at which the head is priced."""
     random, count = np.random.default_rng(seed), len(targets)
     noise = torch.Generator().manual_seed(seed)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         head = TokenHead(slots, WIDTH, targets.classes, min(tokens, slots.size)).to(device).requires_grad_(True)
     cells_of = resident(lambda rows: read(rows).to(device).view(len(rows), *slots), count)
     lengths = np.concatenate([_filled(cells_of(np.arange(count)[rows])).sum(dim=1).cpu() for rows in spans(count, 256)])
@@ -31,8 +33,8 @@ def fit_tokens(
     some = some[_filled(some)].float()
     mean, scale = some.mean(dim=0), usable_scale(some.std(dim=0), some.mean(dim=0))
 
-    per_epoch = -(-count // BATCH)
-    epochs = max(EPOCHS, min(-(-MIN_STEPS // per_epoch), 6 * EPOCHS))
+    per_epoch = ceil(count / BATCH)
+    epochs = max(EPOCHS, min(ceil(MIN_STEPS / per_epoch), 6 * EPOCHS))
     optimizer = torch.optim.AdamW(head.parameters(), weight_decay=WEIGHT_DECAY, foreach=True)
     schedule = torch.optim.lr_scheduler.OneCycleLR(optimizer, LEARNING_RATE, epochs * per_epoch + 1, pct_start=0.1)
     for _ in range(epochs):

@@ -90,12 +90,8 @@ def _pads(live: Sequence[fx.Node], graph: Graph) -> list[int] | None:
     sizes = {str(node.meta["val"].shape[:2]) for node in graph.inputs}
 
     def holds_tokens(value: Any) -> bool:
-        return (
-            isinstance(value, Tensor)
-            and value.ndim == 3
-            and str(value.shape[:2]) in sizes
-            and is_concrete_int(value.shape[2])
-        )
+        shape = value.shape if isinstance(value, Tensor) else ()
+        return len(shape) == 3 and str(shape[:2]) in sizes and is_concrete_int(shape[2])
 
     if all(node in pad_of or holds_tokens(node.meta.get("val")) for node in live):
         return [pad_of.get(node, 0) for node in live]
@@ -145,10 +141,8 @@ def _module(source: Graph, inputs: Sequence[fx.Node], work: Sequence[fx.Node], r
     for node in work:
         copy_of(node)
     graph.output(fx.map_arg(result, copy_of))
-    used = {
-        node.target: source.constants[node.target] for node in graph.nodes if node.op in ("get_attr", "call_module")
-    }
+    names = [node.target for node in graph.nodes if node.op in ("get_attr", "call_module")]
+    used = {name: source.constants[name] for name in names}
     # Moving a module to a device changes it in place.
-    return fx.GraphModule(
-        {name: copy.deepcopy(x) if isinstance(x, nn.Module) else x for name, x in used.items()}, graph
-    )
+    used |= {name: copy.deepcopy(value) for name, value in used.items() if isinstance(value, nn.Module)}
+    return fx.GraphModule(used, graph)

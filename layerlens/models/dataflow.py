@@ -45,16 +45,17 @@ class Dataflow(TorchDispatchMode):
 
     def logits_behind(self, operation: int | None) -> int | None:
         """The operation that fed this one if it is a softmax or a sigmoid, and otherwise itself."""
-        squashes = operation and self.names[operation] in (*TO_PROBABILITIES, "_log_softmax")
-        return self.parents[operation][0] if operation and squashes else operation
+        if operation and self.names[operation] in (*TO_PROBABILITIES, "_log_softmax"):
+            return self.parents[operation][0]
+        return operation
 
     def __torch_dispatch__(self, operation: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         result = operation(*args, **(kwargs or {}))
         if not getattr(operation, "is_view", False):
-            read = (self.producer(tensor) for tensor in _dense_tensors((args, kwargs)))
-            self.parents.append([parent for parent in read if parent is not None])
+            read = list(_dense_tensors((args, kwargs)))
+            self.parents.append([parent for parent in map(self.producer, read) if parent is not None])
             self.names.append(operation.overloadpacket.__name__)
-            for tensor in _dense_tensors((args, kwargs)):
+            for tensor in read:
                 self._first_reader.setdefault(tensor.untyped_storage().data_ptr(), len(self.macs))
             self.macs.append(_macs(operation, args, kwargs or {}, result))
             self.total += self.macs[-1]

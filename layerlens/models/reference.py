@@ -77,8 +77,6 @@ def _made_up(signature: Signature, example: Inputs) -> Inputs:
         else:
             # One number per sample is a length, which a model may want sorted.
             inputs.append((high.expand(tensor.shape) if tensor.ndim == 1 else noise.round()).to(tensor.dtype))
-    return (
-        signature.arrange(dict(zip(signature.names, inputs, strict=True)), range(SAMPLES))
-        if signature.pads
-        else tuple(inputs)
-    )
+    if signature.pads:
+        return signature.arrange(dict(zip(signature.names, inputs, strict=True)), range(SAMPLES))
+    return tuple(inputs)

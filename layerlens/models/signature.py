@@ -144,9 +144,8 @@ def _converted(value: Any, expected: Input, count: int) -> Tensor:
     converted = value.detach().to(getattr(torch, expected.dtype))
     # Whole numbers in place of floats are pixels that were never scaled.
     changes_kind = value.is_floating_point() != converted.is_floating_point()
-    if changes_kind or (
-        value.dtype != converted.dtype and not value.is_floating_point() and (converted != value).any()
-    ):
+    changes_values = value.dtype != converted.dtype and not value.is_floating_point() and (converted != value).any()
+    if changes_kind or changes_values:
         raise LayerlensError(
             f"`{expected.name}` is {_dtype_of(value)}, but the run was made with {expected.dtype}. "
             "Preprocess it as the run's data was."
@@ -176,7 +175,8 @@ def _marks_real(name: str, mask: Tensor) -> bool:
     all_marked, none_marked = int(marked.all(dim=1).sum()), int((~marked).all(dim=1).sum())
     by_rows = None if all_marked == none_marked else all_marked > none_marked
     by_values = by_start if by_start == by_rows else None
-    if len(verdicts := {by_name, by_values} - {None}) != 1:
+    verdicts = {by_name, by_values} - {None}
+    if len(verdicts) != 1:
         raise LayerlensError(
             f"Cannot tell whether True in `{name}` marks real tokens or padding. Pass token_mask=, "
             "a function from the inputs to a mask that is True at real tokens."

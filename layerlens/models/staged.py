@@ -84,14 +84,8 @@ class StagedModel:
     @contextmanager
     def running(self) -> Iterator[None]:
         """The modes that stages must be called in."""
-        with (
-            torch.no_grad(),
-            torch.autocast(
-                self.device.type,
-                None if self.dtype == torch.float32 else self.dtype,
-                enabled=self.dtype != torch.float32,
-            ),
-        ):
+        is_reduced = self.dtype != torch.float32
+        with torch.no_grad(), torch.autocast(self.device.type, self.dtype if is_reduced else None, enabled=is_reduced):
             yield
 
     def start(self, inputs: Inputs) -> Inputs:

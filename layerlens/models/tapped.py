@@ -48,20 +48,17 @@ class TappedModel:
         self.reaches_end = self.has_exits or taps[-1] == final_features(survey)
         self.end = Tap("output", f"outputs.{len(taps) - 1}") if self.has_exits else survey.end
         shape = larger.seen(self.end).shape
+        gives_one_row_each = shape[:1] == (larger.batch,) and set(shape[2:]) <= {1}
         # How many numbers the model gives per sample, or 0 if it gives no such list.
-        self.width = (
-            prod(shape[1:]) if adapter.classifies and shape[:1] == (larger.batch,) and set(shape[2:]) <= {1} else 0
-        )
-        ends_in_classifier = (
-            self.has_exits or taps[-1].module == self.end.module or taps[-1] == linear_before(survey, taps[-1].name)
-        )
+        self.width = prod(shape[1:]) if adapter.classifies and gives_one_row_each else 0
+        is_output = self.has_exits or taps[-1].module == self.end.module
+        ends_in_classifier = is_output or taps[-1] == linear_before(survey, taps[-1].name)
         if self.width and not ends_in_classifier:
             taps.append(self.end)
         self.sites = [Site(tap.name, tap, find_layout(tap, survey, larger, adapter)) for tap in taps]
         self.taps = taps if self.reaches_end or self.width else [*taps, self.end]
-        self._gives_probabilities = {
-            tap: larger.gives_probabilities(tap) for tap in taps if tap.module.startswith("outputs.")
-        }
+        outputs = [tap for tap in taps if tap.module.startswith("outputs.")]
+        self._gives_probabilities = {tap: larger.gives_probabilities(tap) for tap in outputs}
         self._stage_macs, self._branch_macs, self.plain_macs = survey.macs([*self.taps, self.end])
         self.activation_bytes = 4 * max(prod(call.output.shape) for call in survey.calls if call.output) // survey.batch
 
@@ -88,9 +85,8 @@ class TappedModel:
 
 def _check_padding(entry: Entry, inputs: Inputs) -> None:
     end = [Tap("output", "outputs.0")]
-    (plain,), (padded,) = (
-        entry.tapped(end, entry.signature.padded_to(inputs[0].shape[1] + more, inputs)) for more in (0, 3)
-    )
+    length, signature = inputs[0].shape[1], entry.signature
+    plain, padded = (entry.tapped(end, signature.padded_to(length + more, inputs))[0] for more in (0, 3))
     # Of a sequence, only the first token is sure to be real.
     if not (is_close(padded[:, 0], plain[:, 0]) if plain.ndim == 3 else is_close(padded, plain)):
         raise LayerlensError("The model's answer changes with the padding after a text, so texts cannot share a batch.")

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from itertools import groupby
-from math import prod
+from math import ceil, prod
 
 from torch import nn
 
@@ -89,7 +89,7 @@ def _spread(survey: Survey) -> list[str]:
     if not names:
         raise LayerlensError("Found no layer to tap in this model. Name its modules with --taps.")
     count = min(ANCHORS, len(names))
-    return [names[-(-step * len(names) // count) - 1] for step in range(1, count + 1)]
+    return [names[ceil(step * len(names) / count) - 1] for step in range(1, count + 1)]
 
 
 def _best_of(calls: list[Call]) -> Call:

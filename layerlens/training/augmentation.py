@@ -59,7 +59,8 @@ class LargeImages:
         def stack(job: tuple[np.ndarray, np.ndarray]) -> Tensor:
             return torch.from_numpy(np.stack([self._crop(row, draw) for row, draw in zip(*job, strict=True)]))
 
-        return thread_map(stack, islice(((batch, random.random((len(batch), 5))) for batch in rows), skip, None))
+        jobs = ((batch, random.random((len(batch), 5))) for batch in rows)
+        return thread_map(stack, islice(jobs, skip, None))
 
     def _record(self, place: Path | tuple[int, int]) -> Record:
         if isinstance(place, Path):

@@ -29,6 +29,7 @@ from layerlens.training.architectures import ARCHITECTURES, CIFAR_SIZE, IMAGENET
 from layerlens.training.checkpoints import Checkpoint, read_checkpoint
 from layerlens.training.epochs import Training
 from layerlens.training.recipes import Recipe, choose_recipe
+from layerlens.training.seeding import seeded
 from layerlens.training.stepper import Stepper
 
 # The metadata key under which a history file names its checkpoint.
@@ -98,8 +99,9 @@ def train(
             raise LayerlensError(f"A batch is divided among {ranks.size} processes, so raise --batch-size.")
         checkpoint = _resume_or(fresh, learns, output, overwrite)
         _require_own_history(output)
-        for file in (output, _history_file(output)) if ranks.leads else ():
-            discard_half_written(file.parent, glob.escape(file.name))
+        if ranks.leads:
+            for file in (output, _history_file(output)):
+                discard_half_written(file.parent, glob.escape(file.name))
 
         def save() -> None:
             if ranks.leads:
@@ -123,8 +125,7 @@ def _untrained(
     classes = list(learns.classes or ())
     settings = {"architecture": architecture, "image_size": size, "seed": seed, **asdict(plan)}
     settings["data"] = digest(learns.fingerprints, learns.labels, classes)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(seed)
+    with seeded(seed):
         weights = build_network(architecture, len(classes), size).state_dict()
     return Checkpoint(settings, classes, asdict(preprocessing), learns.fingerprints, reserved, weights=weights)
 

@@ -1,6 +1,7 @@
 """The training loop. Under torchrun, each rank takes a share of every batch."""
 
 from collections.abc import Callable, Iterable
+from math import ceil
 from time import perf_counter
 from typing import Any
 
@@ -50,14 +51,14 @@ class Training:
             losses, errors = (totals / len(self.learns)).tolist()
             tested = (self.ranks.total(self._mistakes(len(losses))).cpu().double() / len(self.held_out)).tolist()
             note(f"Error at the last exit: {errors[-1]:.1%} in training, {tested[-1]:.1%} on held-out images.")
-            for layer, measured in enumerate(zip(losses, errors, tested, strict=True)):
-                row = dict(zip(("train_loss", "train_error", "test_error"), measured, strict=True))
-                self.checkpoint.history.append({"epoch": epoch + 1, "layer": layer, **row, "seconds": seconds})
+            for layer, (loss, error, test_error) in enumerate(zip(losses, errors, tested, strict=True)):
+                row = {"train_loss": loss, "train_error": error, "test_error": test_error, "seconds": seconds}
+                self.checkpoint.history.append({"epoch": epoch + 1, "layer": layer, **row})
             self._save({})
 
     def _learn(self, epoch: int) -> tuple[Tensor, float]:
         """What is left of an epoch. Returns each exit's summed loss and errors, and the seconds taken."""
-        ranks, steps = self.ranks, -(-len(self.learns) // self.recipe.batch_size)
+        ranks, steps = self.ranks, ceil(len(self.learns) / self.recipe.batch_size)
         # Seeded by epoch, so that a resumed run draws the same batches as an uninterrupted one.
         random = np.random.default_rng([self.checkpoint.settings["seed"], epoch])
         rows = [batch[ranks.turns] for batch in np.array_split(random.permutation(len(self.learns)), steps)]
@@ -80,7 +81,8 @@ class Training:
 
     def _finite(self, totals: Tensor, epoch: int) -> Tensor:
         """The totals over all ranks."""
-        if not (totals := self.ranks.total(totals.clone())).isfinite().all():
+        totals = self.ranks.total(totals.clone())
+        if not totals.isfinite().all():
             raise LayerlensError(f"The loss became infinite in epoch {epoch + 1}. Lower --learning-rate.")
         return totals
 

@@ -35,10 +35,7 @@ class Recipe:
             return torch.optim.AdamW(network.parameters(), rate, weight_decay=decay, foreach=True)
         matrices = [weight for weight in network.parameters() if weight.ndim in (2, 4)]
         others = [weight for weight in network.parameters() if weight.ndim not in (2, 4)]
-        groups: list[dict[str, Any]] = [
-            {"params": matrices},
-            {"params": others, "weight_decay": 0.0, "use_fallback": True},
-        ]
+        groups: Any = [{"params": matrices}, {"params": others, "weight_decay": 0.0, "use_fallback": True}]
         return Muon(groups, rate, decay, momentum=0.9, nesterov=True)
 
     def rate_at(self, done: float) -> float:
@@ -49,6 +46,10 @@ class Recipe:
             "cosine": (1 + math.cos(math.pi * done)) / 2,
         }
         return self.learning_rate * factors[self.schedule]
+
+    def set_rate(self, optimizer: torch.optim.Optimizer, done: float) -> None:
+        for group in optimizer.param_groups:
+            group["lr"] = self.rate_at(done)
 
 
 SHORT = Recipe("muon", "triangle", 0.025, 0.05, batch_size=256, epochs=20, shift=2, reserve=0.0)

@@ -31,13 +31,13 @@ class Stepper:
 
     def logits(self, images: Tensor) -> Tensor:
         """Of shape (samples, classes, exits)."""
+        network = self._shared if self.network.training else self.network
         with torch.autocast(self.device.type, torch.bfloat16, enabled=self.mixed, cache_enabled=False):
-            return torch.stack((self._shared if self.network.training else self.network)(images), dim=2).float()
+            return torch.stack(network(images), dim=2).float()
 
     def step(self, images: Tensor, labels: Tensor, done: float) -> tuple[Tensor, Tensor]:
         """Learn from one batch, at the share `done` of the schedule. Returns each exit's summed loss and errors."""
-        for group in self.optimizer.param_groups:
-            group["lr"] = self.recipe.rate_at(done)
+        self.recipe.set_rate(self.optimizer, done)
         logits = self.logits(images)
         targets = labels[:, None].expand(-1, logits.shape[2])
         losses = cross_entropy(logits, targets, reduction="none")

@@ -77,7 +77,9 @@ def _with_local_weights(name: str, file: Path) -> nn.Module:
     module: Any = timm.create_model(name)
     weights = without_wrappers(read_weights(file), module.state_dict())
     classifier = module.pretrained_cfg.get("classifier")
-    own = weights.get(f"{classifier if isinstance(classifier, str) else classifier and classifier[0]}.weight")
+    if classifier and not isinstance(classifier, str):
+        classifier = classifier[0]
+    own = weights.get(f"{classifier}.weight")
     if own is not None and len(own) != module.num_classes:
         module.reset_classifier(len(own))
     load_weights(module, weights, f"{file} does not fit {name}")

@@ -24,6 +24,7 @@ from layerlens.models.adapters.image_processors import as_preprocessing
 from layerlens.models.adapters.imagenet import imagenet_namings, told_apart
 from layerlens.models.signature import Inputs, Padding, Signature, TokenMask
 from layerlens.models.survey import Seen, Survey
+from layerlens.training.seeding import seeded
 
 CLASSIFIER = re.compile(r"For(Sequence|Image)Classification")
 # Heads that only served pretraining are left off.
@@ -92,8 +93,7 @@ def create(name: str, pretrained: bool) -> nn.Module:
     task = CLASSIFIER.search(architecture)
     kind = getattr(transformers, f"AutoModel{task[0] if task else ''}")
     # Seeded, so that a pooler which the weights lack is the same every time.
-    with _loading("the weights", name), torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)
+    with _loading("the weights", name), seeded(0):
         if not pretrained:
             return kind.from_config(config, trust_remote_code=False)
         model, loaded = kind.from_pretrained(
@@ -109,10 +109,8 @@ class TransformersAdapter(Adapter):
 
     def __init__(self, module: Any, name: str, origin: Origin | None) -> None:
         super().__init__(module, name, origin)
-        self.config, self.location = (
-            module.config,
-            origin.model if origin and Path(origin.model).is_dir() else module.name_or_path,
-        )
+        self.config = module.config
+        self.location = origin.model if origin and Path(origin.model).is_dir() else module.name_or_path
         architecture = type(module).__name__
         _require_supported(architecture, self.config, name)
         self.classifies = bool(CLASSIFIER.search(architecture))
@@ -192,8 +190,6 @@ class TransformersAdapter(Adapter):
 
     def prefix_tokens(self, survey: Survey, seen: Seen) -> int:
         """Only images have any. A text's early class token knows little, so all its real tokens are read."""
-        weights = survey.entry.model.named_parameters()
-        tokens = [
-            weight for name, weight in weights if name.endswith(("cls_token", "distillation_token", "register_tokens"))
-        ]
+        kinds = ("cls_token", "distillation_token", "register_tokens")
+        tokens = [weight for name, weight in survey.entry.model.named_parameters() if name.endswith(kinds)]
         return sum(token.shape[1] for token in tokens if survey.flow.has_read(token, seen.operation))

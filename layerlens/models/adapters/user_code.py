@@ -4,10 +4,10 @@ import runpy
 import sys
 from pathlib import Path
 
-import torch
 from torch import nn
 
 from layerlens.errors import LayerlensError
+from layerlens.training.seeding import seeded
 
 
 def file_and_function(name: str) -> tuple[Path, str] | None:
@@ -24,8 +24,7 @@ def build(file: Path, function: str) -> nn.Module:
     try:
         make = runpy.run_path(str(file), run_name=file.stem).get(function)
         # Seeded, so that layers which the function leaves untrained are the same when a run is resumed.
-        with torch.random.fork_rng(devices=[]):
-            torch.default_generator.manual_seed(0)
+        with seeded(0):
             module = make() if callable(make) else None
     except Exception as error:  # The user's code can raise anything.
         raise LayerlensError(f"{file}:{function} failed. {type(error).__name__}: {error}") from error
