@@ -114,7 +114,8 @@ def test_imagenets_names_as_the_hub_lists_them_keep_the_classifier(tmp_path, res
     import pyarrow as pa
     import pyarrow.parquet as pq
 
-    names = [respelled.get(label, ImageNetInfo().index_to_description(label)) for label in range(1000)]
+    imagenet = ImageNetInfo()
+    names = [respelled.get(label, imagenet.index_to_description(label)) for label in range(1000)]
     labels, random = [3, 134, 517, 639] * 5, np.random.default_rng(0)
     info = {"info": {"features": {"label": {"_type": "ClassLabel", "names": names}}}}
     table = pa.table(
