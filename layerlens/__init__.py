@@ -7,6 +7,7 @@ from layerlens.errors import LayerlensError, NotApplicable
 
 if TYPE_CHECKING:
     from layerlens import analysis, figures, runtime, tables
+    from layerlens.analysis.policies import policy
     from layerlens.planning import NotCertified, Policy, plan
     from layerlens.sets import prediction_sets
     from layerlens.trace import RegressionTrace, Trace, load
@@ -22,12 +23,14 @@ __all__ = [
     "figures",
     "load",
     "plan",
+    "policy",
     "prediction_sets",
     "runtime",
     "tables",
 ]
 
 _HOMES = {
+    "analysis.policies": ("policy",),
     "planning": ("NotCertified", "Policy", "plan"),
     "sets": ("prediction_sets",),
     "trace": ("RegressionTrace", "Trace", "load"),

@@ -20,6 +20,7 @@ SET_METHODS: dict[str, Callable[[CalibrationPasses, float], SetRule]] = {
     "raps": raps.fit_raps,
     "raps-intersected": raps.fit_raps,
     "nested": nested.fit_nested,
+    "nested-by-class": nested.fit_nested_by_class,
 }
 INTERVAL_METHODS = ("avcs", "bayes", "bayes-intersected", "nested")
 
@@ -113,8 +114,8 @@ def prediction_sets(
     trace : Trace or RegressionTrace
         The sets are fitted on its `cal` samples.
     method : str
-        `nested`, `avcs`, `raps` or `raps-intersected`. For regression, `nested`, `avcs`, `bayes` or
-        `bayes-intersected`.
+        `nested`, `nested-by-class` (which covers each class on its own), `avcs`, `raps` or `raps-intersected`.
+        For regression, `nested`, `avcs`, `bayes` or `bayes-intersected`.
     alpha : float
         The share of samples whose truth may be missed.
     sequences : int
@@ -134,7 +135,9 @@ def fit_sets(trace: Trace, method: str, alpha: float, seed: int) -> PredictionSe
         trace.require_raw("AVCS")
     fit, cal = SET_METHODS[method], trace.cached(("calibration passes", seed), lambda: _calibration(trace, seed))
     rule = trace.cached((fit, alpha, seed), lambda: fit(cal, alpha))
-    return PredictionSets(trace, replace(rule, intersect=method.endswith("-intersected")), _keys(trace, seed))
+    return PredictionSets(
+        trace, replace(rule, intersect=True) if method.endswith("-intersected") else rule, _keys(trace, seed)
+    )
 
 
 def fit_intervals(trace: RegressionTrace, method: str, alpha: float, sequences: int, seed: int) -> PredictionIntervals:

@@ -1,7 +1,7 @@
 """What prediction sets share: passes over the calibration samples, and the split-conformal threshold."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
 from math import ceil
@@ -31,6 +31,8 @@ class CalibrationPasses:
     keys: np.ndarray
     layers: int
     classes: int
+    # What one method has fitted that another can use.
+    fitted: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
     def first(self, count: int) -> "CalibrationPasses":
         """A seeded `count` of the samples: those with the lowest keys."""
@@ -64,14 +66,21 @@ class CalibrationPasses:
 
 @dataclass(frozen=True)
 class SetRule:
-    """With `intersect`, the sets are those of `members`, each cut down to what all the earlier ones hold."""
+    """With `intersect`, the sets are those of `members`, each cut down to what all the earlier ones hold.
+
+    With a `limit`, or one per class, `members` gives scores, which rules may share. A class is in up to its limit.
+    """
 
     members: Members
     settings: dict[str, Any]
     intersect: bool = False
+    limit: np.ndarray | None = None
+
+    def mask(self, members: np.ndarray) -> np.ndarray:
+        return members if self.limit is None else members <= self.limit
 
     def sets(self, logits: np.ndarray, keys: np.ndarray) -> np.ndarray:
-        mask = self.members(logits, keys)
+        mask = self.mask(self.members(logits, keys))
         return running_intersection(mask) if self.intersect else mask
 
 
@@ -101,9 +110,14 @@ def require_level(alpha: float) -> None:
         raise LayerlensError(f"alpha must lie between 0 and 1, as 0.05 does for 95% coverage, but it is {alpha}.")
 
 
+def fewest_samples(alpha: float) -> int:
+    """How many calibration samples a finite threshold needs."""
+    require_level(alpha)
+    return ceil(1 / Fraction(str(alpha))) - 1
+
+
 def require_enough(count: int, alpha: float) -> None:
-    if conformal_rank(count, alpha) > count:
-        needed = ceil(1 / Fraction(str(alpha))) - 1
+    if count < (needed := fewest_samples(alpha)):
         raise NotApplicable(f"coverage {1 - alpha:g} needs {needed:,} labelled `cal` samples, and there are {count:,}")
 
 

@@ -16,6 +16,10 @@ class Estimate(NamedTuple):
     low: np.ndarray
     high: np.ndarray
 
+    def within(self, least: float, most: float) -> "Estimate":
+        """With the interval cut to what is possible."""
+        return Estimate(self.value, self.low.clip(least, most), self.high.clip(least, most))
+
     def columns(self, name: str) -> dict[str, np.ndarray]:
         """As the columns of a table, part by part."""
         return {name + suffix: values.T.ravel() for suffix, values in zip(("", "_low", "_high"), self, strict=True)}

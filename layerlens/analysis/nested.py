@@ -1,6 +1,7 @@
 """Nested prediction sets, which hold at all exits at once."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -10,13 +11,14 @@ from layerlens.analysis.conformal import (
     at_label,
     conformal_rank,
     conformal_threshold,
+    fewest_samples,
     require_enough,
-    running_intersection,
 )
 from layerlens.analysis.parallel import thread_map
 from layerlens.analysis.rows import at_least
 from layerlens.analysis.softmax import log_softmax
 from layerlens.analysis.temperature import fit_temperature
+from layerlens.errors import NotApplicable
 
 # The weight of the earlier exits in a nested score, and how much sooner an early exit lets a class go.
 NESTED_MEMORY, NESTED_URGENCY = 0.2, 0.75
@@ -38,9 +40,23 @@ def _nested_scores(logits: np.ndarray, temperatures: np.ndarray) -> Iterator[np.
         yield np.subtract(np.float32(NESTED_URGENCY * np.log(len(logits) - layer)), blend, out=scaled)
 
 
-def fit_nested(cal: CalibrationPasses, alpha: float) -> SetRule:
-    """A seeded part of the samples fits temperatures for the score, and only the others set the threshold."""
+@dataclass(frozen=True, eq=False)
+class _Scored:
+    """The `worst` score, over the exits, of the label of each sample that may set a threshold."""
+
+    temperatures: np.ndarray
+    worst: np.ndarray
+    labels: np.ndarray
+
+    def scores(self, logits: np.ndarray, _: np.ndarray) -> np.ndarray:
+        return np.array(list(_nested_scores(logits, self.temperatures)))
+
+
+def _score(cal: CalibrationPasses, alpha: float) -> _Scored:
+    """A seeded part of the samples fits temperatures for the score, and only the others set thresholds."""
     require_enough(len(cal.labels), alpha)
+    if (_score, alpha) in cal.fitted:
+        return cal.fitted[_score, alpha]
     count = min(int(len(cal.labels) * SHAPING_SHARE), SHAPING_MAX, SHAPING_VALUES // (cal.layers * cal.classes))
     temperatures, shapes = np.ones(cal.layers), np.zeros(len(cal.keys), bool)
     if count >= SHAPING_MIN and conformal_rank(len(cal.labels) - count, alpha) <= len(cal.labels) - count:
@@ -52,9 +68,27 @@ def fit_nested(cal: CalibrationPasses, alpha: float) -> SetRule:
     def worst_score(logits: np.ndarray, labels: np.ndarray, _: np.ndarray) -> np.ndarray:
         return np.max([at_label(scores, labels) for scores in _nested_scores(logits, temperatures)], 0, keepdims=True)
 
-    threshold = conformal_threshold(cal.gather(worst_score)[0, ~shapes], alpha)
+    cal.fitted[_score, alpha] = _Scored(temperatures, cal.gather(worst_score)[0, ~shapes], cal.labels[~shapes])
+    return cal.fitted[_score, alpha]
 
-    def members(logits: np.ndarray, _: np.ndarray) -> np.ndarray:
-        return running_intersection(np.array([scores <= threshold for scores in _nested_scores(logits, temperatures)]))
 
-    return SetRule(members, {"threshold": threshold, "temperatures": temperatures.tolist()})
+def fit_nested(cal: CalibrationPasses, alpha: float) -> SetRule:
+    scored = _score(cal, alpha)
+    threshold = conformal_threshold(scored.worst, alpha)
+    settings = {"threshold": threshold, "temperatures": scored.temperatures.tolist()}
+    return SetRule(scored.scores, settings, intersect=True, limit=np.array(threshold, np.float32))
+
+
+def fit_nested_by_class(cal: CalibrationPasses, alpha: float) -> SetRule:
+    """Each class's own samples set its threshold. A class with too few has none, and is in every set."""
+    scored = _score(cal, alpha)
+    counts, needed = np.bincount(scored.labels, minlength=cal.classes), fewest_samples(alpha)
+    if counts.max() < needed:
+        raise NotApplicable(
+            f"coverage {1 - alpha:g} in a class needs {needed:,} of its `cal` samples to set a threshold, "
+            f"and the largest class has {counts.max():,}"
+        )
+    by_class = np.split(scored.worst[np.argsort(scored.labels)], np.cumsum(counts)[:-1])
+    limits = np.array([conformal_threshold(scores, alpha) for scores in by_class], np.float32)
+    settings = {"always_in": np.flatnonzero(counts < needed).tolist(), "temperatures": scored.temperatures.tolist()}
+    return SetRule(scored.scores, settings, intersect=True, limit=limits)

@@ -6,21 +6,25 @@ on the exits that a running model has reached.
 """
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, TypeVar
 
 import numpy as np
 
 from layerlens.analysis.calibration import bin_index, group_mean, reliability
 from layerlens.analysis.decisions import first_layer, run_lengths
+from layerlens.analysis.seen import Seen, checked_scores
 from layerlens.analysis.softmax import Evidence, Readings
-from layerlens.errors import NotApplicable
+from layerlens.errors import LayerlensError, NotApplicable
 
 PCEE_BINS = 50
 PCEE_NEIGHBOURS = 150
 WINDOW = 2
+SEEN = "prediction, confidence, entropy, margin, logits and probabilities"
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Rule:
     """`score` maps readings (exits so far, samples) to scores of the same shape.
 
@@ -38,10 +42,14 @@ class Rule:
 
 @dataclass(frozen=True)
 class Calibration:
-    """What a policy may learn from: readings (layers, samples) of the labelled `cal` samples, or of all if none is."""
+    """What a policy may learn from: readings (layers, samples) of the labelled `cal` samples, or of all if none is.
+
+    `read_logits()` gives their logits, of shape (layers, samples, classes).
+    """
 
     readings: Readings
     classes: int
+    read_logits: Callable[[], np.ndarray] | None = None
 
     @property
     def layers(self) -> int:
@@ -59,17 +67,22 @@ class Calibration:
 
 
 Fit = Callable[[Calibration], list[Rule]]
+Function = TypeVar("Function", bound=Callable[[Any], Any])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class PolicyKind:
-    """`transform` names the transform of the trace that the policy reads, if not the plain softmax."""
+    """`transform` names the transform of the trace that the policy reads, if not the plain softmax.
+
+    `is_own` marks a user's. It is `deployable` only until `fit_policy` finds otherwise.
+    """
 
     fit: Fit
     has_threshold: bool
     deployable: bool
     transform: str | None
     needs_logits: bool
+    is_own: bool
 
 
 POLICIES: dict[str, PolicyKind] = {}
@@ -82,12 +95,67 @@ def policy(
     deployable: bool = True,
     transform: str | None = None,
     needs_logits: bool = False,
-) -> Callable[[Fit], Fit]:
-    def register(fit: Fit) -> Fit:
-        POLICIES[name] = PolicyKind(fit, has_threshold, deployable, transform, needs_logits)
-        return fit
+) -> Callable[[Function], Function]:
+    """Add an exit policy to every table, for the rest of this process. Defining it again replaces it.
+
+    The function takes `seen`, with the `prediction`, `confidence`, `entropy` and `margin` of the exits so far, each of
+    shape (exits, samples), and their `logits` and `probabilities`. It returns scores of that shape, or of shape
+    (samples,) for the latest exit. A sample leaves at the first exit whose score reaches the threshold, or is True.
+
+        @ll.policy("margin")
+        def margin(seen):
+            return seen.margin
+
+    A policy that must be fitted takes `cal`, a Calibration, and returns such a function, or a list of Rules.
+
+    Parameters
+    ----------
+    name : str
+        Its name in tables and figures.
+    has_threshold : bool
+        False if it returns booleans. That is also recognised.
+    deployable : bool
+        False if a running model could not follow it. Reading the label and looking ahead are also recognised.
+    transform : str, optional
+        The transform of the trace that it reads, such as `scaled`.
+    needs_logits : bool
+        Leave it out for a trace with only predictions and confidences, whose entropy and margin are unknown.
+    """
+    if not isinstance(name, str) or not name:
+        raise LayerlensError('A policy needs a name, as in `@ll.policy("margin")`.')
+
+    def register(function: Function) -> Function:
+        is_own = getattr(function, "__module__", None) != __name__
+        if is_own and (name == "certified" or (name in POLICIES and not POLICIES[name].is_own)):
+            raise LayerlensError(f"`{name}` is a policy of layerlens. Give yours another name.")
+        fit = partial(_own_rules, name, function) if is_own else function
+        POLICIES[name] = PolicyKind(fit, has_threshold, deployable, transform, needs_logits, is_own)
+        return function
 
     return register
+
+
+def _own_rules(name: str, function: Callable[[Any], Any], cal: Calibration) -> list[Rule]:
+    """A function that asks `cal` for what only `seen` has is itself the score."""
+    try:
+        fitted = function(cal)
+    except AttributeError as error:
+        if error.obj is not cal:
+            raise
+        if not hasattr(Seen, error.name or ""):
+            raise LayerlensError(
+                f"The policy `{name}` asks for `{error.name}`. A score can read {SEEN}. "
+                "A policy that is fitted can read readings, layers, classes, labelled() and read_logits()."
+            ) from error
+        fitted = function
+    rules = list(fitted) if isinstance(fitted, list | tuple) else [fitted]
+    if not rules or not all(isinstance(rule, Rule) or callable(rule) for rule in rules):
+        raise LayerlensError(
+            f"The policy `{name}` must return scores that it reads from its argument, as `seen.confidence` is. "
+            f"If it is fitted, it returns a function that does. It returned {type(fitted).__name__}."
+        )
+    rules = [rule if isinstance(rule, Rule) else Rule(rule) for rule in rules]
+    return [replace(rule, score=partial(checked_scores, name, rule.score)) for rule in rules]
 
 
 @policy("ensemble", transform="ensemble")
@@ -135,7 +203,10 @@ def _oracle(_: Calibration) -> list[Rule]:
 @policy("static", has_threshold=False)
 def _static(cal: Calibration) -> list[Rule]:
     def cut_at(last: int) -> Rule:
-        return Rule(lambda seen: np.indices(seen.prediction.shape)[0] == last, setting=last, heads=(last,))
+        def is_last(seen: Evidence) -> np.ndarray:
+            return np.broadcast_to(np.arange(len(seen.prediction))[:, None] == last, seen.prediction.shape)
+
+        return Rule(is_last, setting=last, heads=(last,))
 
     return [cut_at(layer) for layer in range(cal.layers)]
 

@@ -5,8 +5,9 @@ from layerlens.tables.calibration import baseline, layers, reliability, training
 from layerlens.tables.certificate import certified, certified_classes, certified_exits
 from layerlens.tables.comparison import compare_layers, compare_policies, equal_cost
 from layerlens.tables.corruption import robustness, robustness_decisions, robustness_policies
-from layerlens.tables.coverage import intervals, sets
-from layerlens.tables.exit_policies import exits, operating_points, policies
+from layerlens.tables.coverage import intervals, sets, sets_by
+from layerlens.tables.exit_outcomes import exits, exits_by
+from layerlens.tables.exit_policies import operating_points, policies
 from layerlens.tables.samples import examples
 from layerlens.tables.saving import analyze, compare
 from layerlens.tables.target_sweep import targets
@@ -15,6 +16,7 @@ from layerlens.tables.timeline import (
     decision_layers,
     decision_summary,
     decisions,
+    decisions_by,
     flip_summary,
     flips,
 )
@@ -34,9 +36,11 @@ __all__ = [
     "decision_layers",
     "decision_summary",
     "decisions",
+    "decisions_by",
     "equal_cost",
     "examples",
     "exits",
+    "exits_by",
     "flip_summary",
     "flips",
     "intervals",
@@ -49,6 +53,7 @@ __all__ = [
     "robustness_decisions",
     "robustness_policies",
     "sets",
+    "sets_by",
     "targets",
     "training",
     "trajectories",

@@ -56,23 +56,21 @@ def _breakdown(trace: BaseTrace, by: str | None) -> Breakdown:
 
 def _dependent(trace: BaseTrace, rows: np.ndarray) -> np.ndarray | None:
     """The samples' units, or None if each is its own."""
-    units = trace.units()[rows] if hasattr(trace, "units") else rows
+    units = trace.units()[rows]
     return None if pd.Index(units).is_unique else units
 
 
 def _coded(trace: BaseTrace, by: str, rows: np.ndarray) -> tuple[np.ndarray, list[str]]:
-    metadata = getattr(trace, "metadata", None)
-    columns = {} if metadata is None else {str(name): column for name, column in metadata.items()}
+    columns = {} if trace.metadata is None else dict(trace.metadata.items())
+    if trace.groups is not None:
+        # As categories, since groups that are numbered are never cut into ranges.
+        columns.setdefault("group", pd.Series(trace.groups, dtype="category"))
     if by in columns:
         return _column_codes(columns[by].iloc[rows], by, None)
-    if by == "group" and getattr(trace, "groups", None) is not None:
-        return _most_common(pd.Series(trace.groups[rows]), MOST_VALUES)
     if isinstance(trace, Trace) and by in ("class", "label", "prediction"):
         if by != "prediction" and not trace.has_answer[rows].any():
             raise LayerlensError(f"The `test` samples have no labels, so no {by}. Use `--by prediction`.")
         return full_predictions(trace, "test") if by == "prediction" else trace.labels[rows], list(trace.classes)
-    if getattr(trace, "groups", None) is not None:
-        columns.setdefault("group", pd.Series(trace.groups))
     name, _, how = by.rpartition(":")
     if name in columns:
         return _column_codes(columns[name].iloc[rows], name, how)
@@ -84,6 +82,7 @@ def _coded(trace: BaseTrace, by: str, rows: np.ndarray) -> tuple[np.ndarray, lis
 
 
 def _column_codes(column: pd.Series, name: str, how: str | None) -> tuple[np.ndarray, list[str]]:
+    column = column.convert_dtypes() if column.dtype == object else column
     has_order = column.dtype.kind in "iufMm"
     if how == "all":
         return _most_common(column, len(column))
@@ -127,7 +126,7 @@ def _ranges(column: pd.Series, count: int) -> tuple[np.ndarray, list[str]]:
 def _text(value: Any, digits: int | None = None) -> str:
     """Whole numbers that became floats beside a missing value lose their `.0`, and dates their midnight."""
     if isinstance(value, float | np.floating):
-        return np.format_float_positional(value, digits, fractional=abs(value) >= 1, trim="-")
+        return np.format_float_positional(value, digits, fractional=bool(abs(value) >= 1), trim="-")
     return str(value).removesuffix(" 00:00:00") if isinstance(value, pd.Timestamp) else str(value)
 
 

@@ -3,7 +3,8 @@
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from functools import wraps
+from functools import cached_property, wraps
+from inspect import signature
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -25,6 +26,17 @@ class Table:
     compute: Callable[..., pd.DataFrame]
     applies: Callable[[Any], bool]
     reads: tuple[str, ...]
+
+    @cached_property
+    def options(self) -> set[str]:
+        """Those that `analyze` passes on."""
+        return set(signature(self.compute).parameters) - {"trace", "by"}
+
+    @property
+    def is_breakdown(self) -> bool:
+        """Whether it must be told what to divide the samples `by`."""
+        by = signature(self.compute).parameters.get("by")
+        return by is not None and by.default is by.empty
 
 
 TABLES: dict[str, Table] = {}

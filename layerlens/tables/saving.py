@@ -1,10 +1,9 @@
 """`analyze`: computes the tables that apply to a run and saves them, marked with the trace that they came from."""
 
-import inspect
 import shlex
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -15,12 +14,18 @@ import pyarrow as pa
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.files.access import parquet_bytes, read_parquet
 from layerlens.planning.policy import POLICY_TABLES, Policy
+from layerlens.tables.breakdown import breakdown
 from layerlens.tables.comparison import COMPARISONS
-from layerlens.tables.registry import COSTLY_GROUP, GROUPS, TABLES, Omissions, is_small, listed
-from layerlens.trace import RegressionTrace, Trace, load
+from layerlens.tables.exit_outcomes import exits_by
+from layerlens.tables.registry import COSTLY_GROUP, GROUPS, TABLES, Omissions, Table, is_small, listed
+from layerlens.trace import BaseTrace, RegressionTrace, Trace, load
 from layerlens.trace.folder.derived import COMPARISON, Origin, our_files, publish, require_free, unchanged
+from layerlens.trace.folder.latency import CERTIFIED
 from layerlens.trace.folder.manifest import MANIFEST
 from layerlens.trace.predictors import TRANSFORMS
+
+# The tables that go stale when the run gets another policy.
+WITH_POLICY = (*POLICY_TABLES, "exits_by")
 
 
 @dataclass(frozen=True)
@@ -37,6 +42,7 @@ def analyze(
     *,
     only: str | Iterable[str] | None = None,
     on: str | None = None,
+    by: str | Iterable[str] | None = None,
     **options: Any,
 ) -> Analysis:
     """Compute the tables that apply to a run, and write them to RUN/tables.
@@ -49,6 +55,9 @@ def analyze(
         all, but `calibrators` only if the trace is small.
     on : str, optional
         A transform of the trace, such as `scaled`. Its tables go to RUN/tables/ON.
+    by : str, or several, optional
+        `class`, `prediction` or a column of the trace's metadata. The tables `calibration_by`, `decisions_by`,
+        `exits_by` and `sets_by` then have rows for each of its values. Everything is still fitted on all of `cal`.
     **options
         Each, such as `bins` or `alpha`, goes to the tables that take it.
 
@@ -67,23 +76,25 @@ def analyze(
     is_put_off = only is None and not is_small(trace)
     if is_put_off:
         groups.remove(COSTLY_GROUP)
-    taken = {name: inspect.signature(table.compute).parameters for name, table in TABLES.items()}
     for option in options:
-        require_choice("option", option, sorted({key for keys in taken.values() for key in keys} - {"trace"}))
+        require_choice("option", option, sorted({name for table in TABLES.values() for name in table.options}))
+    columns = list(dict.fromkeys(listed(by, ())))
+    for column in columns:
+        breakdown(trace, column)  # A mistyped name is refused before the work begins.
     if on is not None:
         require_choice("transform of a classifier's trace", on, TRANSFORMS if isinstance(trace, Trace) else ())
         trace = _transformed(trace, on, options)
     wanted = {name: table for name, table in TABLES.items() if table.group in groups}
     jobs = {
-        name: partial(table.compute, trace, **{key: value for key, value in options.items() if key in taken[name]})
+        name: partial(_run, table, trace, columns, options)
         for name, table in wanted.items()
-        if table.applies(trace)
+        if table.applies(trace) and (columns or not table.is_breakdown)
     }
     require_free(folder, map(_file_name, jobs))
     if isinstance(trace, Trace):
         _read_together(trace, (transform for name in jobs for transform in wanted[name].reads), options)
     analysis = _compute(jobs, folder)
-    with unchanged([home], origin if wanted.keys() & POLICY_TABLES else origin.without_policy()):
+    with unchanged([home], origin if wanted.keys() & WITH_POLICY else origin.without_policy()):
         _save(analysis, origin, replaced=wanted)
     if is_put_off and isinstance(trace, Trace):
         command = shlex.join(["layerlens", "analyze", str(home), "--only", COSTLY_GROUP, *(["--on", on] if on else [])])
@@ -92,6 +103,14 @@ def analyze(
         tried = {wanted[name].group for name in jobs}
         analysis.left_out.update({group: "it is for classifiers" for group in groups if group not in tried})
     return analysis
+
+
+def _run(table: Table, trace: BaseTrace, columns: Sequence[str], options: Mapping[str, Any]) -> pd.DataFrame:
+    taken = {name: value for name, value in options.items() if name in table.options}
+    if not table.is_breakdown:
+        return table.compute(trace, **taken)
+    frames = [table.compute(trace, column, **taken) for column in columns]
+    return Omissions(frames[0].attrs.get("left_out", {})).join(frames)
 
 
 def _transformed(trace: Any, name: str, options: Mapping[str, Any]) -> Trace:
@@ -137,8 +156,20 @@ def save_policy(policy: Policy, trace: Trace) -> dict[str, pd.DataFrame]:
     with unchanged([trace.path], Origin((trace.id,))):
         require_free(analysis.folder, map(_file_name, jobs))
         policy.save(trace.path)
-        _save(analysis, Origin.of([trace.path]), replaced=POLICY_TABLES)
+        saved = replace(analysis, tables=analysis.tables | _exits_by_again(trace, analysis.folder))
+        _save(saved, Origin.of([trace.path]), replaced=WITH_POLICY)
     return analysis.tables
+
+
+def _exits_by_again(trace: Trace, folder: Path) -> dict[str, pd.DataFrame]:
+    """The saved `exits_by`, if there is one, with the rows of the run's new policy in place of the old one's."""
+    made_from = our_files(folder).get(_file_name("exits_by"))
+    if made_from is None or made_from.traces != (trace.id,):
+        return {}
+    saved, frames = read_parquet(folder / _file_name("exits_by")).to_pandas(), []
+    with suppress(NotApplicable):
+        frames = [exits_by(trace, column, policy=CERTIFIED) for column in saved["by"].unique()]
+    return {"exits_by": pd.concat([*frames, saved[saved["policy"] != CERTIFIED]], ignore_index=True)}
 
 
 def distinct_runs(runs: Sequence[str | Path]) -> list[Path]:
@@ -176,7 +207,7 @@ def _save(analysis: Analysis, origin: Origin, replaced: Iterable[str]) -> None:
     for name, frame in analysis.tables.items():
         frame.attrs["trace"] = "+".join(origin.traces)
         content = parquet_bytes(pa.Table.from_pandas(frame, preserve_index=False))
-        files[_file_name(name)] = content, origin if name in POLICY_TABLES else origin.without_policy()
+        files[_file_name(name)] = content, origin if name in WITH_POLICY else origin.without_policy()
     require_free(analysis.folder, files)
     others = [name for name, made_from in our_files(analysis.folder).items() if made_from.traces != origin.traces]
     publish(analysis.folder, files, outdated=[*map(_file_name, replaced), *others])

@@ -151,7 +151,7 @@ def decision_summary(trace: Trace, *, k: Windows = None, by: str | None = None) 
             ecsl=_labelled_mean(parts, found, found.ecsl),
             awf=_labelled_mean(parts, found, found.awf),
             **_after_settling(parts, found),
-            **parts.mean(found.layer, found.stable).columns("settled_layer"),
+            **parts.mean(found.layer, found.stable).within(0, len(trace.layers) - 1).columns("settled_layer"),
             **{f"settled_{band}": share for band, share in zip(BANDS, (settled @ in_band / sizes).T, strict=True)},
             half_layer=np.where(has_half, half, np.nan),
             **_where(has_half, parts.share(found.stable & (found.layer <= half[parts.part]))).columns("half_share"),
@@ -160,6 +160,12 @@ def decision_summary(trace: Trace, *, k: Windows = None, by: str | None = None) 
         )
 
     return _by_window(k, rows_of)
+
+
+@table("decisions")
+def decisions_by(trace: Trace, by: str, *, k: Windows = None) -> pd.DataFrame:
+    """`decision_summary`, for each class or value of a metadata column."""
+    return decision_summary(trace, k=k, by=by)
 
 
 def _where(holds: np.ndarray, estimate: Estimate) -> Estimate:
@@ -229,7 +235,7 @@ def decision_classes(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
             "awf": parts.means(found.awf),
             **{name: parts.means(flipped[name].to_numpy()) for name in FLIP_METRICS},
             **_after_settling(parts, found),
-            **parts.mean(found.layer, found.stable).columns("settled_layer"),
+            **parts.mean(found.layer, found.stable).within(0, len(trace.layers) - 1).columns("settled_layer"),
         }
         keys = {"label": present, "class": np.array(trace.classes)[present]}
         return pd.DataFrame(keys | {name: values[:-1] for name, values in columns.items()})

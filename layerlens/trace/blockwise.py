@@ -139,9 +139,14 @@ class BlockwiseTrace(BaseTrace):
 
     def rules(self, policy: str) -> list[Rule]:
         """A policy's rules, fitted on `cal`."""
-        has_labels = len(self.rows("cal", labelled=True)) > 0
-        cal = Calibration(self.readings("cal", labelled=has_labels), len(self.classes))
-        return self.cached(("rules", policy), lambda: POLICIES[policy].fit(cal))
+
+        def fit() -> list[Rule]:
+            known = self.has_answer[self.rows("cal")]
+            readings, kept = self.readings("cal", labelled=known.any()), known | ~known.any()
+            return POLICIES[policy].fit(Calibration(readings, len(self.classes), lambda: self.logits("cal")[:, kept]))
+
+        # Keyed by the definition and not by its name, so that a policy that is defined again is fitted again.
+        return self.cached(("rules", POLICIES[policy]), fit)
 
     def require_logits(self) -> None:
         if not self.blocks:
