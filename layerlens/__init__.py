@@ -7,6 +7,7 @@ from layerlens.errors import LayerlensError, NotApplicable
 
 if TYPE_CHECKING:
     from layerlens import analysis, figures, runtime, tables
+    from layerlens.analysis.calibrators import calibrator
     from layerlens.analysis.policies import policy
     from layerlens.planning import NotCertified, Policy, plan
     from layerlens.sets import prediction_sets
@@ -20,6 +21,7 @@ __all__ = [
     "RegressionTrace",
     "Trace",
     "analysis",
+    "calibrator",
     "figures",
     "load",
     "plan",
@@ -30,6 +32,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "analysis.calibrators": ("calibrator",),
     "analysis.policies": ("policy",),
     "planning": ("NotCertified", "Policy", "plan"),
     "sets": ("prediction_sets",),

@@ -63,7 +63,7 @@ def test_analyze_saves_the_breakdowns_and_a_new_plan_renews_its_rows(trace, tmp_
 
     trace = trace.save(tmp_path)
     analysis = ll.tables.analyze(trace, by=["site", "class"])
-    for name in ("decisions_by", "exits_by", "sets_by"):
+    for name in ("calibration_by", "decisions_by", "exits_by", "sets_by"):
         assert saved()[name].groupby("by")["value"].nunique().to_dict() == {"class": 7, "site": 3}
     assert "by" not in analysis.tables["sets"]
     for target in (0.5, 0.7):

@@ -40,7 +40,7 @@ def test_it_joins_every_table_of_policies(trace, tmp_path):
     ll.policy("margin")(lambda seen: seen.margin)
     tables = ll.tables.analyze(trace.save(tmp_path), only="policies", by="class").tables
     tables["compare_policies"] = ll.tables.compare_policies([trace])
-    for name in ("policies", "exits", "operating_points", "exits_by", "compare_policies"):
+    for name in ("policies", "exits", "operating_points", "exits_by", "policy_differences", "compare_policies"):
         assert "margin" in set(tables[name]["policy"]), name
 
 
@@ -113,3 +113,8 @@ def test_it_is_left_out_where_the_trace_lacks_what_it_reads(trace, function):
     readings = trace.readings()
     bare = ll.Trace.from_predictions(readings.prediction, readings.confidence, trace.labels)
     assert "needs logits" in ll.tables.policies(bare).attrs["left_out"]["mine"]
+
+
+def test_it_can_read_a_calibrator(trace):
+    ll.policy("mine", transform="temperature")(lambda seen: seen.confidence)
+    pd.testing.assert_frame_equal(rows_of(trace, "mine"), rows_of(trace, "confidence-scaled"))

@@ -102,3 +102,27 @@ def test_operating_points_are_chosen_without_the_test_split(arrays, trace):
     other = ll.Trace.from_logits(logits, np.where(trace.split == "test", 0, labels), cost=COSTS)
     chosen = ["policy", "threshold", "setting"]
     assert ll.tables.operating_points(other)[chosen].equals(ll.tables.operating_points(trace)[chosen])
+
+
+def test_differences_between_policies_are_paired(trace):
+    table = ll.tables.policy_differences(trace, policy=["confidence", "hybrid"], threshold=0.7)
+    readings, labels = trace.readings("test"), trace.labels[trace.rows("test")]
+    one, other = (trace.rules(name)[0].exits(readings, 0.7) for name in ("confidence", "hybrid"))
+    right = [readings.prediction[exits, np.arange(300)] == labels for exits in (one, other)]
+    resamples = np.random.default_rng(0).integers(300, size=(4000, 300))
+    for name, each in {"accuracy": 1.0 * right[0] - right[1], "cost": COSTS[one] - COSTS[other]}.items():
+        forth, back = table.filter(like=f"{name}_difference").to_numpy()
+        low, high = np.percentile(each[resamples].mean(axis=1), [2.5, 97.5])
+        assert forth[0] == pytest.approx(each.mean())
+        assert forth[1:] == pytest.approx([low, high], abs=0.08 * (high - low))
+        assert back == pytest.approx(-forth[[0, 2, 1]])
+
+
+def test_policies_are_compared_by_agreement_without_labels(arrays):
+    trace = ll.Trace.from_logits(arrays[0])
+    points = ll.tables.operating_points(trace).set_index("policy")["agreement"]
+    table = ll.tables.policy_differences(trace)
+    assert table["accuracy_difference"].isna().all()
+    assert table["agreement_difference"].tolist() == pytest.approx(
+        table["policy"].map(points) - table["against"].map(points)
+    )

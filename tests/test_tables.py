@@ -99,3 +99,13 @@ def test_large_against_small_takes_its_thresholds_from_cal(small_and_large):
         tested["macs"],
     ]
     assert (table["chosen"].sum(), "oracle" in table.index) == (1, False)
+
+
+def test_calibrators_wait_to_be_asked_for_on_a_large_trace(trace, tmp_path, monkeypatch):
+    monkeypatch.setattr("layerlens.tables.registry.SMALL_TRACE", 1000)
+    analysis = ll.tables.analyze(trace.save(tmp_path))
+    assert "calibration" not in analysis.tables
+    assert f"`layerlens analyze {tmp_path} --only calibrators`" in analysis.left_out["calibrators"]
+    assert set(ll.tables.analyze(tmp_path, only="calibrators").tables) == {"calibration"}
+    ll.tables.analyze(tmp_path)
+    assert (tmp_path / "tables" / "calibration.parquet").exists()

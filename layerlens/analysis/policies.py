@@ -117,7 +117,7 @@ def policy(
     deployable : bool
         False if a running model could not follow it. Reading the label and looking ahead are also recognised.
     transform : str, optional
-        The transform of the trace that it reads, such as `scaled`.
+        The transform of the trace that it reads, such as `scaled`, or a calibrator.
     needs_logits : bool
         Leave it out for a trace with only predictions and confidences, whose entropy and margin are unknown.
     """

@@ -1,13 +1,17 @@
 """Exit policies sample by sample, each at one setting: whom they serve, and whether they really differ."""
 
 from dataclasses import dataclass
+from functools import cached_property
+from itertools import permutations
 
 import numpy as np
 import pandas as pd
 
+from layerlens.analysis.uncertainty import Bootstrap, percentiles
 from layerlens.errors import NotApplicable
 from layerlens.planning.policy import planned_for
 from layerlens.tables.breakdown import Breakdown, breakdown
+from layerlens.tables.calibration import resampling
 from layerlens.tables.certificate import certified
 from layerlens.tables.exit_policies import Names, exit_shares, operated, operating_point
 from layerlens.tables.registry import Omissions, by_layer, listed, table
@@ -15,6 +19,8 @@ from layerlens.trace import Trace
 from layerlens.trace.fitted_policy import fit_policy
 from layerlens.trace.folder.latency import CERTIFIED
 from layerlens.trace.full_model import full_predictions, with_classifier
+
+COMPARED = ("accuracy", "agreement", "cost")
 
 
 @dataclass(frozen=True)
@@ -28,7 +34,7 @@ class _Taken:
     threshold: float = np.nan
     setting: float = np.nan
 
-    @property
+    @cached_property
     def prediction(self) -> np.ndarray:
         return self.trace.readings("test").prediction[self.layer, np.arange(len(self.layer))]
 
@@ -102,8 +108,17 @@ def exits_by(
 ) -> pd.DataFrame:
     """One row per policy and class, or value of a metadata column: what its samples lose, and what they cost.
 
-    The run's certified policy comes first. The others are at `threshold` if that is given, and else at their
-    operating points within `max_drop`, which are chosen on all of `cal`.
+    Parameters
+    ----------
+    trace : Trace
+    by : str
+        `class`, `prediction` or a column of the metadata.
+    policy : str, or several, optional
+        By default the run's `certified` policy, if it has one, and those of `operating_points`.
+    threshold : float, optional
+        For the policies that take one. By default each is at its operating point, which is chosen on all of `cal`.
+    max_drop : float
+        As for `operating_points`.
     """
     found, omissions = _taken(trace, policy, threshold, max_drop, with_certified=True)
     return omissions.join([_served(trace, breakdown(trace, by), taken) for taken in found])
@@ -129,3 +144,48 @@ def _served(trace: Trace, divided: Breakdown, taken: _Taken) -> pd.DataFrame:
         **parts.ratio(taken.cost, _weights(trace)).within(0, np.inf).columns("cost"),
     )
     return taken.keyed(frame)
+
+
+@table("policies")
+def policy_differences(
+    trace: Trace, *, policy: Names = None, threshold: float | None = None, max_drop: float = 0.01, seed: int = 0
+) -> pd.DataFrame:
+    """One row per ordered pair of policies: `policy` less `against`, with intervals from the same resamples.
+
+    Parameters
+    ----------
+    trace : Trace
+    policy : several str, optional
+        By default, those of `operating_points`. `certified` is the run's own.
+    threshold, max_drop
+        As for `exits_by`.
+    seed : int
+        Decides the resamples.
+    """
+    found, omissions = _taken(trace, policy, threshold, max_drop, with_certified=False)
+    if len(found) < 2:
+        raise NotApplicable(next(iter(omissions.values()), "it needs two policies"))
+    rows, weights = trace.rows("test"), _weights(trace)
+    everyone = Bootstrap(trace.ids[rows], breakdown(trace, None).parts.units, seed)
+    labels, full = trace.labels[rows], full_predictions(trace, "test")
+    labelled = labels >= 0
+
+    def resampled(taken: _Taken) -> np.ndarray:
+        """For each of COMPARED: its value, and then how far each resample moves it."""
+        right, agrees = (taken.prediction == labels)[labelled], taken.prediction == full
+        cost = np.mean(taken.cost * weights)
+        moved = [np.append(agrees.mean(), everyone.errors(agrees))]
+        moved.append(np.append(cost, everyone.errors((taken.cost - cost) * weights)))
+        accuracy = np.append(right.mean(), resampling(trace, seed).errors(right)) if len(right) else moved[0] * np.nan
+        return np.array([accuracy, *moved])
+
+    pairs = []
+    for (one, ours), (other, theirs) in permutations([(taken, resampled(taken)) for taken in found], 2):
+        row = {"policy": one.name, "threshold": one.threshold, "setting": one.setting, "against": other.name}
+        row |= {"against_threshold": other.threshold, "against_setting": other.setting}
+        row |= {"samples": len(rows), "labelled": int(labelled.sum())}
+        for name, moved in zip(COMPARED, ours - theirs, strict=True):
+            low, high = moved[0] + percentiles(moved[1:], 2.5, 97.5)
+            row |= {f"{name}_difference": moved[0], f"{name}_difference_low": low, f"{name}_difference_high": high}
+        pairs.append(row)
+    return omissions.join([pd.DataFrame(pairs)])

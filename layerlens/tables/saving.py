@@ -11,6 +11,7 @@ from typing import Any
 import pandas as pd
 import pyarrow as pa
 
+from layerlens.analysis.calibrators import CALIBRATORS
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.files.access import parquet_bytes, read_parquet
 from layerlens.planning.policy import POLICY_TABLES, Policy
@@ -54,7 +55,7 @@ def analyze(
         Any of the groups `calibration`, `calibrators`, `decisions`, `policies`, `anytime` and `sets`. By default
         all, but `calibrators` only if the trace is small.
     on : str, optional
-        A transform of the trace, such as `scaled`. Its tables go to RUN/tables/ON.
+        A transform of the trace, such as `product`, or a calibrator. Its tables go to RUN/tables/ON.
     by : str, or several, optional
         `class`, `prediction` or a column of the trace's metadata. The tables `calibration_by`, `decisions_by`,
         `exits_by` and `sets_by` then have rows for each of its values. Everything is still fitted on all of `cal`.
@@ -115,7 +116,7 @@ def _run(table: Table, trace: BaseTrace, columns: Sequence[str], options: Mappin
 
 def _transformed(trace: Any, name: str, options: Mapping[str, Any]) -> Trace:
     """The option of a transform's name holds its arguments."""
-    return getattr(trace, name)(**options.get(name) or {})
+    return trace.calibrated(name) if name in CALIBRATORS else getattr(trace, name)(**options.get(name) or {})
 
 
 def _read_together(trace: Trace, transforms: Iterable[str], options: Mapping[str, Any]) -> None:

@@ -14,6 +14,7 @@ from layerlens.errors import require_choice
 from layerlens.files.access import digest
 from layerlens.trace.classification import Trace
 from layerlens.trace.folder.logits import Block
+from layerlens.trace.predictors import TRANSFORMS
 
 # A user's policy is checked once per layer, on as many samples as keep all those checks under this many values.
 CHECKED_VALUES, FEWEST_CHECKED = 1 << 25, 16
@@ -79,6 +80,8 @@ def fit_policy(trace: Trace, name: str) -> FittedPolicy:
     kind = POLICIES[name]
     if kind.needs_logits:
         trace.require_logits()
+    if kind.transform:
+        require_choice(f"transform for the policy `{name}`:", kind.transform, TRANSFORMS)
     read = getattr(trace, kind.transform)() if kind.transform else trace
     # The built-in policies on a transform fit nothing, so they are spared a pass over its `cal` logits.
     rules = (read if kind.is_own else trace).rules(name)
