@@ -16,7 +16,7 @@ from layerlens.trace import Trace
 
 BLOCKS, WIDTH, EPOCHS, BATCH = 8, 24, 12, 32
 NOISE = 0.15
-TARGET = 0.9
+TARGET = 0.93
 
 
 class DigitsNet(nn.Sequential):

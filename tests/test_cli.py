@@ -39,7 +39,7 @@ def run(monkeypatch, capsys, tmp_path):
 
 
 def test_demo(run, tmp_path):
-    assert "Decisions" in run("demo -o out")
+    assert "2. Where does it decide?" in run("demo -o out")
     assert pd.read_parquet("out/tables/layers.parquet")["accuracy"].iloc[-1] > 0.9
     assert (tmp_path / "out/figures/reliability.png").exists()
 

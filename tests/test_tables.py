@@ -29,8 +29,8 @@ def test_every_table_is_saved_as_its_function_returns_it(trace, tmp_path):
             pd.read_parquet(tmp_path / "tables" / f"{name}.parquet"), getattr(ll.tables, name)(trace)
         )
     lines = summarise(ll.load(tmp_path), analysis).splitlines()
-    assert len(lines) <= 40
-    assert max(len(line) for line in lines[1:-1]) <= 100
+    assert len(lines) <= 65
+    assert max(len(line) for line in lines if str(tmp_path) not in line) <= 100
 
 
 @pytest.mark.parametrize(

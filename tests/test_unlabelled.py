@@ -10,9 +10,10 @@ from samples import synthetic_logits
 from scipy.stats import binom
 
 import layerlens as ll
-from layerlens.cli import deployment, offline
+from layerlens.cli import offline, planning
 from layerlens.figures import writing
-from layerlens.report.verdicts import describe_bench, describe_plan
+from layerlens.report.speed import describe_bench
+from layerlens.report.verdicts import describe_plan
 from layerlens.tables.certificate import best_plain_cut
 from layerlens.tables.saving import save_policy
 from layerlens.trace.attachments import Baseline
@@ -122,7 +123,7 @@ def test_a_model_that_cannot_be_cut_is_analysed_but_not_planned(trace):
 @pytest.mark.parametrize("one_source", [False, True])
 def test_the_verdict_gives_both_measures_and_says_when_cal_may_have_trained_the_model(trace, tmp_path, one_source):
     saved = replace(trace, provenance={"cal_from_one_source": one_source}).save(tmp_path)
-    verdict = describe_plan(save_policy(ll.plan(saved, agreement=0.9), saved))
+    verdict = " ".join(describe_plan(save_policy(ll.plan(saved, agreement=0.9), saved)).split())
     assert "agreement with the last layer is" in verdict
     assert "accuracy is" in verdict
     assert ("new to the model" in verdict) == one_source
@@ -148,8 +149,8 @@ def test_nothing_is_called_accuracy_without_labels(tmp_path, capsys, monkeypatch
     monkeypatch.setattr(writing, "_freeze_layout", reading)
     unlabelled().save(run := tmp_path / "run")
     unlabelled(seed=1).save(other := tmp_path / "other")
-    deployment.plan(run, budget=0.5)
-    deployment.plan(run, max_drop=0.1)
+    planning.plan(run, budget=0.5)
+    planning.plan(run, max_drop=0.1)
     offline.analyze([run])
     offline.analyze([run, other])
     texts.append(capsys.readouterr().out.replace(str(tmp_path), ""))

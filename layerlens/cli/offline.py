@@ -1,17 +1,37 @@
 """The commands that need no model, and never load torch."""
 
+import shlex
+import sys
 from pathlib import Path
 from typing import Annotated
 
 from typer import Option
 
-from layerlens.cli.options import Alpha, On, Overwrite, Runs, Seed, Sequences, numbers
+from layerlens.cli.options import Alpha, Overwrite, Runs, Seed, Sequences, numbers
+
+On = Annotated[
+    str | None,
+    Option(
+        metavar="TRANSFORM",
+        help="In place of the softmax, use a calibrator (scaled, vector or isotonic), or product, caching, ensemble "
+        "or laplace.",
+    ),
+]
 
 
 def analyze(
     runs: Runs,
     only: Annotated[
-        list[str] | None, Option(metavar="GROUP", help="calibration, decisions, policies, anytime or sets.")
+        list[str] | None,
+        Option(
+            metavar="GROUP",
+            help="calibration, calibrators, decisions, policies, anytime or sets. "
+            "By default all, but calibrators only on a small run.",
+        ),
+    ] = None,
+    by: Annotated[
+        list[str] | None,
+        Option(metavar="COLUMN", help="Also give results for each class, prediction, or value of a kept column."),
     ] = None,
     on: On = None,
     bins: Annotated[int, Option(min=1, max=10_000, help="Bins for ECE and reliability diagrams.")] = 15,
@@ -25,9 +45,10 @@ def analyze(
     product_softplus: Annotated[bool, Option("--product-softplus", help="Softplus in place of ReLU.")] = False,
     seed: Seed = 0,
 ) -> None:
-    """Compute the tables, and print what they show. Several runs are compared too."""
+    """Compute the tables, and answer the main questions from them. Several runs are compared too."""
     from layerlens import tables
-    from layerlens.report.summary import chance_warnings, headline, summarise, summarise_comparison
+    from layerlens.report.comparison import chance_warnings
+    from layerlens.report.summary import headline, summarise, summarise_comparison
     from layerlens.tables.saving import distinct_runs
     from layerlens.trace import Trace, load
 
@@ -46,10 +67,18 @@ def analyze(
     for warning in chance_warnings(traces) if len(compared) > 1 else ():
         print(warning)
     for trace in traces:
-        analysis = tables.analyze(trace, only=groups, on=on, **options)
-        print(f"{trace.path}: {headline(trace)}" if len(compared) > 1 else summarise(trace, analysis))
+        analysis = tables.analyze(trace, only=groups, on=on, by=by, **options)
+        is_compared = len(compared) > 1 and trace in compared
+        _print(f"{trace.path}: {headline(trace)}" if is_compared else summarise(trace, analysis, on))
     if len(compared) > 1:
-        print(f"\n{summarise_comparison(tables.compare(compared))}")
+        named = shlex.join(str(trace.path) for trace in compared)
+        _print(f"\n{summarise_comparison(tables.compare(compared), named)}")
+
+
+def _print(text: str) -> None:
+    """The tables are written by now, so a name that the terminal cannot show must not end in an error."""
+    encoding = sys.stdout.encoding or "utf-8"
+    print(text.encode(encoding, "backslashreplace").decode(encoding))
 
 
 def figures(
@@ -57,15 +86,21 @@ def figures(
     output: Annotated[Path | None, Option("--output", "-o", metavar="DIR", help="By default RUN/figures.")] = None,
     formats: Annotated[str, Option("--format", metavar="A,B", help="Any of png, pdf and svg.")] = "png,pdf",
     on: On = None,
+    no_samples: Annotated[
+        bool, Option("--no-samples", help="Leave your samples' ids, pictures, text and metadata out of every file.")
+    ] = False,
     overwrite: Overwrite = False,
 ) -> None:
     """Draw every figure, print every table, and write report.html."""
     from layerlens.figures import regenerate
+    from layerlens.report.text import wrapped
 
-    results = regenerate(runs, output, formats=formats.lower().split(","), on=on, overwrite=overwrite)
+    results = regenerate(
+        runs, output, formats=formats.lower().split(","), on=on, samples=not no_samples, overwrite=overwrite
+    )
     made = {name for drawn in results for name in (*drawn.figures, *drawn.tables)}
+    lacks = [lack for lack, names in results[0].missing.items() if set(names) - made]
+    if lacks and not no_samples:
+        print(wrapped(f"Further figures would need {'; '.join(lacks)}."))
     for drawn in results:
-        print(f"Wrote {len(drawn.figures)} figures, {len(drawn.tables)} tables and {drawn.folder / 'report.html'}")
-    for lack, names in results[0].missing.items():
-        if absent := sorted(set(names) - made):
-            print(f"Not made without {lack}: {', '.join(absent)}")
+        _print(f"Wrote {len(drawn.figures)} figures, {len(drawn.tables)} tables and {drawn.folder / 'report.html'}")

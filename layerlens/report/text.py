@@ -1,9 +1,22 @@
-"""Tables as aligned text."""
+"""Paragraphs and tables as text for a terminal."""
 
+import re
+import textwrap
 from collections.abc import Mapping
 from itertools import islice
 
 import pandas as pd
+
+WIDTH = 100
+# Stands for a space that must not break a line, so that a command can be copied whole.
+GLUE = "\0"
+
+
+def wrapped(text: str, indent: str = "", *, hanging: bool = False) -> str:
+    glued = re.sub(r"`[^`]*`", lambda command: command[0].replace(" ", GLUE), text)
+    later = indent + "  " * hanging
+    wrapper = textwrap.TextWrapper(WIDTH, indent, later, break_long_words=False, break_on_hyphens=False)
+    return wrapper.fill(glued).replace(GLUE, " ")
 
 
 def grid(frame: pd.DataFrame, formats: Mapping[str, tuple[str, str]]) -> str:

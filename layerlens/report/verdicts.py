@@ -1,70 +1,118 @@
 """A certified policy in plain words."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 
 import pandas as pd
 
 from layerlens.planning.goals import ACCURACY, AGREEMENT, MAX_DROP, SHARES
 from layerlens.planning.policy import COST_WORDS, Policy
-from layerlens.report.text import grid
+from layerlens.report.results import Tables
+from layerlens.report.text import grid, wrapped
+from layerlens.report.wording import counted, in_words, percent, share, shares_in
 from layerlens.tables.measures import has_values, measure_in
 from layerlens.trace import BaseTrace
 
 # A saving smaller than this is not worth the trouble of exits.
 WORTHWHILE = 0.05
 CLASSES_NAMED = 3
+UNITS = COST_WORDS | {"MACs": "multiply-adds", "imported": "imported cost"}
 ONE_SOURCE = (
-    "`cal` was cut from the same data as the heads' training samples, and a model is surer on data that trained it, "
-    "so the promise needs that data to have been new to the model."
+    "The calibration samples were cut from the same data as the heads' training samples, and a model is surer on data "
+    "that trained it, so the promise needs that data to have been new to the model."
 )
 
 
-def _to_match(row: pd.Series, measure: str) -> float:
-    """What a plain cut must reach to be as good as the policy."""
+def aimed_at(row: pd.Series, measure: str) -> float | None:
+    """The target of a certified row, if it is a level of `measure`."""
+    return row["target"] if row.get("goal", row.get("measure")) == measure else None
+
+
+def saving(cost: float, unit: str) -> str:
+    if cost > 1 - WORTHWHILE:
+        return f"Exiting is not worth it for this goal: it takes {percent(cost)} of the full model's {UNITS[unit]}."
+    return f"Exiting early saves {percent(1 - cost)} of the full model's {UNITS[unit]}."
+
+
+def on_test(row: pd.Series) -> Iterator[str]:
+    """What a row of `certified`, or a certified row of `targets`, achieves."""
+    full, found = row.get("full_model", "the full model"), []
+    for measure in sorted(shares_in(row), key=lambda name: name != row.get("measure")):
+        value = share(row, measure, aimed_at(row, measure))
+        if measure == AGREEMENT:
+            found.append(f"agreement with {full} is {value}")
+        else:
+            against = f", against {percent(row['full_accuracy'])} for {full}" if "full_accuracy" in row else ""
+            found.append(f"accuracy is {value}{against}")
+    yield f"On the test samples, {'; '.join(found)}."
+    measure = row.get("measure", ACCURACY)
+    if (floor := _promised(row, measure)) is None or row[measure] >= floor:
+        return
+    if row["goal"] != MAX_DROP and row.get(f"{measure}_high", 1) < floor:
+        yield "That is clearly short of the promise: check that calibration and test samples are of the same kind."
+    else:
+        yield "That is short of the promise, as one set of test samples can be by chance."
+
+
+def _promised(row: pd.Series, measure: str) -> float | None:
+    """The level of `measure` that the goal amounts to on `test`. A budget sets none."""
     if row["goal"] == MAX_DROP:
-        return (row["full_accuracy"] if measure == ACCURACY else 1) - row["target"]
-    return row["target"] if row["goal"] in SHARES else row[measure]
+        return (row["full_accuracy"] if measure == ACCURACY else 1) - row["target"] - 1e-12
+    return row["target"] if row["goal"] in SHARES else None
 
 
-def certificate(tables: Mapping[str, pd.DataFrame]) -> Iterator[str]:
-    """From the three `certified` tables."""
-    row, exits = tables["certified"].iloc[0], tables["certified_exits"]
-    unit, cost, measure = COST_WORDS[row["cost_unit"]], row["planned_cost"], measure_in(tables["certified"])
+def _plain_cut(row: pd.Series, exits: pd.DataFrame, measure: str) -> Iterator[str]:
+    cost, floor = row["planned_cost"], _promised(row, measure)
+    if cost > 1 - WORTHWHILE:
+        return
+    if len(exits) == 1:
+        yield f"The policy is a plain cut: every sample leaves at {exits['name'].iloc[0]}, and no gate is needed."
+    elif row["cut_cost"] <= cost + WORTHWHILE / 2 and row[f"cut_{measure}"] >= (floor or row[measure]):
+        yield (
+            f"A plain cut, where all samples leave at layer {row['cut_layer']:.0f}, is as good for this goal, though "
+            f"not certified: {measure} {percent(row['cut_' + measure])} at {percent(row['cut_cost'])} of the cost."
+        )
+
+
+def certificate(tables: Tables) -> Iterator[str]:
+    """What the run's policy saves, promises and achieves, from the tables `certified` and `certified_exits`."""
+    row = tables["certified"].iloc[0]
+    yield saving(row["planned_cost"], row["cost_unit"])
     yield row["promise"]
+    yield from on_test(row)
+    if row["cost_unit"] == "seconds" and row["planned_cost"] <= 1 - WORTHWHILE:
+        yield f"It runs {percent(row['cost'])} of the multiply-adds."
+    yield from _plain_cut(row, tables["certified_exits"], measure_in(tables["certified"]))
+    if row.get("notes"):
+        yield row["notes"]
     if row.get("cal_from_one_source"):
         yield ONE_SOURCE
-    if AGREEMENT in row:
-        yield f"On `test`, agreement with {row['full_model']} is {row['agreement']:.1%}."
-    if pd.notna(row["accuracy"]):
-        full = f"{row['full_accuracy']:.1%} for {row.get('full_model', 'the last exit')}"
-        yield f"On `test`, accuracy is {row['accuracy']:.1%}, against {full}."
-    in_macs = f" and {row['cost']:.1%} of its MACs" if row["cost_unit"] == "seconds" else ""
-    yield f"Planned on {unit}, it takes {cost:.1%} of the plain model's{in_macs}."
-    if cost > 1 - WORTHWHILE:
-        yield f"Exiting is not worth it for this goal: it saves less than {WORTHWHILE:.0%}."
-    elif len(exits) == 1:
-        yield f"A plain cut of the model at {exits['name'].iloc[0]} is as good as any exits, so that is the policy."
-    elif row["cut_cost"] <= cost + WORTHWHILE / 2 and row[f"cut_{measure}"] >= _to_match(row, measure):
-        cut = f"{measure} {row['cut_' + measure]:.1%} at {row['cut_cost']:.1%} of the cost"
-        yield f"A plain cut at layer {row['cut_layer']:.0f} is as good for this goal, though not certified: {cut}."
-    if "certified_classes" in tables:
-        worst = (
-            tables["certified_classes"].drop_duplicates("label").query("change < 0").nsmallest(CLASSES_NAMED, "change")
-        )
-        losses = [f"{name} {100 * change:+.1f}" for name, change in zip(worst["class"], worst["change"], strict=True)]
-        yield f"The classes that lose most, in points: {', '.join(losses)}." if losses else "No class loses accuracy."
 
 
-def describe_plan(tables: Mapping[str, pd.DataFrame]) -> str:
-    formats = {"layer": ("layer", "d"), "name": ("name", "s"), "share": ("leave here", ".1%")}
+def class_losses(tables: Tables) -> Iterator[str]:
+    if "certified_classes" not in tables or tables["certified"]["planned_cost"].iloc[0] > 1 - WORTHWHILE:
+        return
+    worst = tables["certified_classes"].drop_duplicates("label").query("change < 0").nsmallest(CLASSES_NAMED, "change")
+    losses = [
+        f"'{row['class']}' ({100 * row['change']:+.1f} points on {counted(row['samples'], 'sample')})"
+        for _, row in worst.iterrows()
+    ]
+    yield f"Exiting costs most accuracy in {in_words(losses)}." if losses else "Exiting costs no class any accuracy."
+
+
+def describe_plan(tables: Tables) -> str:
+    """What `plan` prints."""
+    verdict, promise, *details = certificate(tables)
     exits = tables["certified_exits"]
-    return "\n".join([*certificate(tables), "", grid(exits, formats | _measured(exits))])
+    formats = {"layer": ("layer", "d"), "name": ("exit", "s"), "share": ("leave here", ".1%")}
+    formats |= {name: (f"their {name}", ".1%") for name in (ACCURACY, AGREEMENT) if has_values(exits, name)}
+    details = [*details, *class_losses(tables), "Ranges in brackets are 95% intervals."]
+    return "\n".join([*map(wrapped, (verdict, promise)), "", wrapped(" ".join(details)), "", grid(exits, formats)])
 
 
 def describe_untested(policy: Policy, trace: BaseTrace) -> str:
-    """For a run with no `test` samples."""
-    return f"{policy!r}\n{ONE_SOURCE}" if trace.provenance.get("cal_from_one_source") else repr(policy)
-
-
-def _measured(frame: pd.DataFrame) -> dict[str, tuple[str, str]]:
-    return {name: (name, ".1%") for name in (AGREEMENT, ACCURACY) if has_values(frame, name)}
+    """What `plan` prints for a run with no `test` samples."""
+    exits = in_words(gate.name for gate in policy.gates)
+    details = [f"Samples leave at {exits}. The run has no test samples, so the saving is that on calibration samples."]
+    details += [*policy.notes, *([ONE_SOURCE] if trace.provenance.get("cal_from_one_source") else [])]
+    verdict = saving(policy.expected_cost, policy.cost_unit)
+    return "\n".join([wrapped(verdict), wrapped(policy.promise), "", wrapped(" ".join(details))])

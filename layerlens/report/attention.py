@@ -1,0 +1,100 @@
+"""Which classes, groups of samples and single samples need a look?"""
+
+from collections.abc import Iterator
+from statistics import NormalDist
+
+import numpy as np
+import pandas as pd
+
+from layerlens.report.decisions import WINDOW
+from layerlens.report.results import Results, Tables
+from layerlens.report.verdicts import CLASSES_NAMED, class_losses
+from layerlens.report.wording import in_words, percent, share
+from layerlens.tables.measures import has_values, measure_in
+from layerlens.trace.folder.latency import CERTIFIED
+
+# What a 95% interval leaves out on each side.
+TAIL = 0.025
+
+
+def _widened(rows: pd.DataFrame, column: str, end: str) -> pd.Series:
+    """The `low` or `high` end of each row's interval, moved out so that all the rows' intervals hold at once.
+
+    Among a hundred equal classes, a few would otherwise always stand out.
+    """
+    normal = NormalDist()
+    factor = normal.inv_cdf(1 - TAIL / len(rows)) / normal.inv_cdf(1 - TAIL)
+    return rows[column] + factor * (rows[f"{column}_{end}"] - rows[column])
+
+
+def _weakest_classes(tables: Tables) -> Iterator[str]:
+    if "accuracy_high" not in tables.get("decision_classes", ()):
+        return
+    classes = tables["decision_classes"].query(f"k == {WINDOW}").sort_values("accuracy", kind="stable")
+    overall = np.average(classes["accuracy"], weights=classes["samples"])
+    weak = classes[_widened(classes, "accuracy", "high") < overall]
+    if overall == 1:
+        yield "The last layer is right on every labelled test sample."
+    elif len(weak):
+        yield f"{len(weak):,} of {len(classes):,} classes {'is' if len(weak) == 1 else 'are'} clearly below average."
+        yield f"Of those, the last layer's accuracy is lowest in {_with_accuracies(weak.head(CLASSES_NAMED))}."
+    else:
+        yield "No class is clearly below average."
+        yield f"The last layer's accuracy is lowest in {_with_accuracies(classes.head(1))}."
+
+
+def _with_accuracies(classes: pd.DataFrame) -> str:
+    return in_words(f"'{row['class']}' at {share(row, 'accuracy')}" for _, row in classes.iterrows())
+
+
+def _extremes(rows: pd.DataFrame, column: str) -> str:
+    """The lowest and highest of the values of a `_by` table."""
+    low, high = rows.loc[rows[column].idxmin()], rows.loc[rows[column].idxmax()]
+    if low[column] == high[column]:
+        return f"is {percent(low[column])} throughout"
+    text = f"runs from {share(low, column)} for '{low['value']}' to {share(high, column)} for '{high['value']}'"
+    differ = _widened(rows, column, "high").min() < _widened(rows, column, "low").max()
+    return text if differ else f"{text}, which may be noise"
+
+
+def _calibration_by(rows: pd.DataFrame) -> Iterator[str]:
+    rows = rows[(rows["calibrator"] == "none") & (rows["layer"] == rows["layer"].max())]
+    yield f"the last layer's accuracy {_extremes(rows, 'accuracy')}"
+    # Among many values, some pass their floor by chance. Hardly any do so with their whole interval.
+    if (margin := rows["ece_low"] - rows["ece_floor"]).max() > 0:
+        worst = rows.loc[margin.idxmax()]
+        yield (
+            f"it is most clearly miscalibrated for '{worst['value']}', with an ECE of {share(worst, 'ece')} "
+            f"where noise gives up to {percent(worst['ece_floor'])}"
+        )
+
+
+def _decisions_by(rows: pd.DataFrame) -> Iterator[str]:
+    if (rows := rows.query(f"k == {WINDOW}"))["settled_count"].any():
+        yield f"the share that never settles {_extremes(rows, 'never_stable')}"
+
+
+def _exits_by(rows: pd.DataFrame) -> Iterator[str]:
+    if len(rows := rows[rows["policy"] == CERTIFIED]) and has_values(rows, measure := measure_in(rows)):
+        yield f"with the certified policy, {measure} {_extremes(rows, measure)}"
+
+
+def _breakdowns(tables: Tables) -> Iterator[str]:
+    clauses: dict[str, list[str]] = {}
+    for name, write in {
+        "calibration_by": _calibration_by,
+        "decisions_by": _decisions_by,
+        "exits_by": _exits_by,
+    }.items():
+        for column, rows in tables[name].groupby("by", sort=False) if name in tables else ():
+            clauses.setdefault(column, []).extend(write(rows))
+    yield from (f"By {column}, {'; '.join(found)}." for column, found in clauses.items() if found)
+
+
+def what_needs_a_look(results: Results) -> Iterator[str]:
+    if results.is_at_chance:
+        yield "All of them: compare a few samples' labels with the predictions, as the warning says."
+        return
+    yield from _weakest_classes(results.tables)
+    yield from class_losses(results.tables)
+    yield from _breakdowns(results.tables)

@@ -1,0 +1,75 @@
+"""What the papers' methods find, each name explained where it first appears."""
+
+from collections.abc import Iterator
+
+from layerlens.report.results import Tables
+from layerlens.report.wording import counted, in_words, level, percent
+from layerlens.tables.measures import has_values
+
+# The fall in probability, of those in the table `monotonicity`, that the words are about.
+LARGE_FALL = 0.2
+SET_NAMES = {
+    "avcs": "confidence sequences (AVCS)",
+    "raps": "conformal sets at each layer (RAPS)",
+    "nested": "nested conformal sets",
+    "bayes": "Bayesian intervals",
+}
+
+
+def _pcee(tables: Tables) -> Iterator[str]:
+    policies = tables["policies"]
+    if not has_values(policies, "accuracy"):
+        return
+    last = policies.query("policy == 'static'")["accuracy"].iloc[-1]
+    aimed = policies[(policies["policy"] == "pcee") & (policies["threshold"] <= last)]
+    if len(aimed):
+        yield "Performance-controlled early exiting leaves where samples as confident reached a target accuracy."
+        missed, tried = (~aimed["target_met"]).sum(), counted(len(aimed), "target")
+        yield f"It promises nothing, and misses {missed} of the {tried} that the last layer meets."
+
+
+def _anytime(tables: Tables) -> Iterator[str]:
+    last = tables["anytime"].drop_duplicates("method", keep="last").set_index("method")
+    falls = tables["monotonicity"].query(f"drop == {LARGE_FALL}").set_index("method")["share"]
+    yield f"{percent(last['overthinking']['softmax'])} of the samples are right at some layer but wrong at the last."
+    yield f"The true class's probability falls by over {LARGE_FALL} with depth for {percent(falls['softmax'])}."
+    if "product" in falls:
+        yield (
+            f"Multiplying all layers' outputs so far (`product`) makes that {percent(falls['product'])}, "
+            f"at a final accuracy of {percent(last['accuracy']['product'])}."
+        )
+
+
+def _sets(tables: Tables) -> Iterator[str]:
+    sets = tables["sets"]
+    yield f"A set of answers should hold the truth for {level(sets['level'].iloc[0])} of the samples."
+    methods = [(SET_NAMES[name], rows) for name, rows in sets.groupby("method", sort=False) if name in SET_NAMES]
+    if has_values(sets, "coverage") and methods:
+        found = (
+            f"{name} do for {percent(rows['coverage'].min())}, ending at size {rows['size'].iloc[-1]:.3g}"
+            for name, rows in methods
+        )
+        yield f"At their worst layer, {'; '.join(found)}."
+
+
+def _corruptions(tables: Tables) -> Iterator[str]:
+    last = tables["robustness"].drop_duplicates(["corruption", "severity"], keep="last")
+    changes = (
+        f"{100 * row.accuracy_change:+.1f} points under {row.corruption} of severity {row.severity}"
+        for row in last.itertuples()
+    )
+    yield f"The last layer's accuracy changes by {in_words(changes)}."
+
+
+# Each finding's heading, the table that it needs, and its sentences.
+FINDINGS = (
+    ("PCEE", "policies", _pcee),
+    ("Overthinking", "anytime", _anytime),
+    ("Prediction sets", "sets", _sets),
+    ("Corrupted images", "robustness", _corruptions),
+)
+
+
+def paper_findings(tables: Tables) -> dict[str, str]:
+    found = {heading: " ".join(write(tables)) for heading, table, write in FINDINGS if table in tables}
+    return {heading: text for heading, text in found.items() if text}

@@ -1,0 +1,36 @@
+"""What the words are written from."""
+
+import shlex
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import pandas as pd
+
+from layerlens.planning.chance import chance_warning
+from layerlens.trace import BaseTrace
+
+Tables = Mapping[str, pd.DataFrame]
+
+
+@dataclass(frozen=True)
+class Results:
+    """One run's saved `tables`, which hold every measured number. The `trace` only says what kind of run it is.
+
+    `run` is what a command should call the run, and `on` the transform that the tables are of, if any.
+    """
+
+    trace: BaseTrace
+    tables: Tables
+    run: str
+    on: str | None = None
+
+    @property
+    def has_labels(self) -> bool:
+        return len(self.trace.rows("test", labelled=True)) > 0
+
+    @property
+    def is_at_chance(self) -> bool:
+        return chance_warning(self.trace) is not None
+
+    def command(self, name: str, *options: str) -> str:
+        return " ".join(["layerlens", name, shlex.quote(self.run), *options])
