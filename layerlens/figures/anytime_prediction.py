@@ -4,13 +4,30 @@ import pandas as pd
 from matplotlib.axes import Axes
 
 from layerlens.errors import LayerlensError
-from layerlens.figures.style import BLACK, GREY, layer_axis, look, percent, plot, rows_of_layer, rows_with, short
+from layerlens.figures.names import short
+from layerlens.figures.style import (
+    BLACK,
+    GREY,
+    band,
+    layer_axis,
+    legend,
+    looks,
+    marker,
+    percent,
+    plot,
+    rows_of_layer,
+    rows_with,
+)
 
 LABELS = {
     "ece": "Expected calibration error",
     "entropy": "Mean entropy, in nats",
     "label_probability": "Mean probability of the true class",
     "gain_per_cost": "Accuracy gained per unit of cost",
+    "overthinking": "Right earlier, but wrong here",
+    "hindsight_improvability": "Mistakes that were right earlier",
+    "coverage": "Sets that hold the true answer",
+    "consistency": "Share also in all earlier sets",
     "size": "Mean size",
     "empty": "Share of empty sets",
 }
@@ -18,8 +35,10 @@ NOT_SHARES = ("entropy", "gain_per_cost", "size")
 
 
 def _by_method(frame: pd.DataFrame, ax: Axes, metric: str) -> None:
+    styles = looks(frame["method"])
     for method, rows in frame.groupby("method", sort=False):
-        ax.plot(rows["layer"], rows[metric], marker="o", **look(method))
+        ax.plot(rows["layer"], rows[metric], marker=marker(rows), **styles[method])
+        band(ax, rows, metric, styles[method]["color"])
     layer_axis(ax, frame)
     if metric not in NOT_SHARES:
         percent(ax.yaxis)
@@ -30,26 +49,27 @@ def _by_method(frame: pd.DataFrame, ax: Axes, metric: str) -> None:
 def anytime(methods: pd.DataFrame, ax: Axes, metric: str = "accuracy") -> None:
     """One column of the `anytime` table by layer, for the softmax, the product and caching."""
     _by_method(methods, ax, metric)
-    ax.legend()
+    legend(ax)
 
 
 @plot("monotonicity")
 def monotonicity(drops: pd.DataFrame, ax: Axes) -> None:
     """The share of samples whose true class's probability ever falls by more than a given amount."""
+    styles = looks(drops["method"])
     for method, rows in drops.groupby("method", sort=False):
-        ax.plot(rows["drop"], rows["share"], marker="o", **look(method))
+        ax.plot(rows["drop"], rows["share"], marker="o", **styles[method])
     percent(ax.yaxis)
     ax.set(xlabel="Fall in the true class's probability", ylabel="Samples with a larger fall", xlim=(0, None))
-    ax.legend()
+    legend(ax)
 
 
 @plot("trajectories")
 def trajectories(samples: pd.DataFrame, ax: Axes, method: str = "softmax") -> None:
     """The true class's probability by layer, for a few samples."""
     paths = rows_with(samples, "method", method).pivot(index="layer", columns="sample_id", values="label_probability")
-    ax.plot(paths.index, paths.to_numpy(), color=look(method)["color"], lw=0.9, alpha=0.6)
+    ax.plot(paths.index, paths.to_numpy(), color=looks(samples["method"])[method]["color"], lw=0.9, alpha=0.6)
     layer_axis(ax, samples)
-    ax.set(ylabel="Probability of the true class", ylim=(-0.02, 1.02), title=method)
+    ax.set(ylabel="Probability of the true class", ylim=(-0.02, 1.02), title=short(method))
 
 
 @plot("sets")
@@ -60,7 +80,7 @@ def sets(methods: pd.DataFrame, ax: Axes, metric: str = "coverage") -> None:
         ax.axhline(methods["level"].iloc[0], color=BLACK, linestyle="--", lw=0.8, label="asked for")
     if metric == "size":
         ax.set_ylim(0)
-    ax.legend()
+    legend(ax)
 
 
 @plot("intervals")
@@ -75,7 +95,7 @@ def bands(intervals: pd.DataFrame, ax: Axes, layer: int | str = -1, method: str 
         rows[along],
         rows["lower"],
         rows["upper"],
-        color=look(method)["color"],
+        color=looks(intervals["method"])[method]["color"],
         alpha=0.35,
         label=method,
         rasterized=True,

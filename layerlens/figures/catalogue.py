@@ -18,6 +18,8 @@ QUESTIONS: tuple[Question, ...] = get_args(Question)
 # What a user can do about a missing table, if `analyze` alone does not make it.
 REMEDIES = {
     "certified_classes": "a policy from `layerlens plan`",
+    **dict.fromkeys(("calibration_by", "decisions_by", "exits_by", "sets_by"), "`layerlens analyze --by COLUMN`"),
+    "calibration": "`layerlens analyze --only calibrators`",
     "training": "a network from `layerlens train`",
     "robustness": "`layerlens extract --corrupt`",
     "intervals": "a regression run",
@@ -28,6 +30,7 @@ REMEDIES = {
 # The tables and columns that a run with no labels lacks.
 FROM_LABELS = {"reliability", "decision_classes", "examples", "certified_classes", "robustness", "sets"}
 FROM_LABELS |= {"anytime", "monotonicity", "trajectories", "accuracy", "ece", "temperature", "sbw"}
+FROM_LABELS |= {"calibration", "calibration_by", "ece_floor", "selective", "risk_coverage", "sets_by", "suspects"}
 
 
 @dataclass(frozen=True)
@@ -61,16 +64,20 @@ class Catalogue(dict[str, Entry]):
 
         return register
 
+    def finished(self, name: str, entry: Entry) -> Callable[..., Any]:
+        """The entry's `make`, with what all the entries of this catalogue have in common added to it."""
+        return entry.make
+
     def available(
         self, tables: Tables, missing: dict[str, list[str]], has_labels: bool = True
     ) -> Iterator[tuple[str, Entry, pd.DataFrame]]:
         """The entries that `tables` allow. The others are added to `missing`, under what they lack."""
         for name, entry in self.items():
             frame = tables.get(entry.table)
-            if frame is not None and (not entry.column or has_values(frame, entry.column)):
-                yield name, entry, frame
-            elif frame is not None and entry.unlabelled and has_values(frame, "agreement"):
-                yield name, replace(entry, caption=entry.unlabelled), frame
+            is_complete = frame is not None and (not entry.column or has_values(frame, entry.column))
+            if frame is not None and (is_complete or (entry.unlabelled and has_values(frame, "agreement"))):
+                shown = entry if is_complete else replace(entry, caption=entry.unlabelled or "")
+                yield name, replace(shown, make=self.finished(name, shown)), frame
             elif not has_labels and not entry.unlabelled and {entry.table, entry.column} & FROM_LABELS:
                 missing.setdefault("labels", []).append(name)
             elif frame is None:
