@@ -164,8 +164,12 @@ class TokenHead(LinearHead):
 
     def pooled(self, tokens: Tensor, filled: Tensor) -> Tensor:
         """From tokens (samples, slots, channels), and a mask of the slots that hold one."""
+        return self.pooled_narrow(self.narrow(tokens), filled)
+
+    def pooled_narrow(self, narrowed: Tensor, filled: Tensor) -> Tensor:
+        """The same, from tokens that have been through `narrow`."""
         real = filled[..., None]
-        narrow = nn.functional.gelu(self.narrow(tokens)) * real
+        narrow = nn.functional.gelu(narrowed) * real
         padded = nn.functional.pad(narrow, (0, 0, 1, 1))
         mixed = narrow + nn.functional.gelu(self.mix(torch.cat([padded[:, :-2], narrow, padded[:, 2:]], dim=2)))
         attention = self.attend(mixed).masked_fill(~real, EMPTY).softmax(dim=1)

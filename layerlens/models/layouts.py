@@ -37,51 +37,70 @@ class Layout:
     def is_sequence(self) -> bool:
         return len(self.shape) == 2 and not self.patches
 
+    def channels_second(self, tensor: Tensor) -> Tensor:
+        """A view of shape (samples, channels, ...)."""
+        return tensor[:, None] if tensor.ndim == 1 else tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
+
     def pool(self, tensor: Tensor, keep: Tensor | None = None) -> Tensor:
         """A new float32 tensor (samples, channels). `keep` (samples, tokens) is False at padding."""
-        arranged = tensor[:, None] if tensor.ndim == 1 else tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
+        arranged = self.channels_second(tensor)
         if self.class_token:
             arranged = arranged[..., 0]
         if arranged.ndim == 2:
             return arranged.to(torch.float32, copy=True)
         if keep is None or arranged.ndim > 3:
             return arranged[:, :, self.prefix :].mean(tuple(range(2, arranged.ndim)), dtype=torch.float32)
-        return self._segment_means(arranged, keep, 1)[..., 0]
+        return _means(arranged, _segment_shares(arranged, keep, 1))[..., 0]
 
     def to_grid(self, tensor: Tensor, grid: Grid | Slots, keep: Tensor | None = None) -> Tensor:
         """The map averaged down to `grid`, flattened, in float16."""
-        arranged = tensor.movedim((self.batch_axis, self.channel_axis), (0, 1))
-        if isinstance(grid, Slots):
-            # Slots that no sample of the batch fills are left off.
-            if keep is not None and keep.shape[1] == arranged.shape[2] <= grid.size and _real_come_first(keep):
-                tokens = arranged.transpose(1, 2).to(torch.float16, copy=True)
-                tokens[~keep] = 0
-            else:
-                count = min(grid.size, arranged.shape[2])
-                tokens = self._segment_means(arranged, keep, count, spread=False).transpose(1, 2).half()
-            return tokens.clamp_(-HALF_MAX, HALF_MAX).flatten(1)
+        if not isinstance(grid, Slots):
+            return self.coarse_map(tensor, grid, keep).half().clamp(-HALF_MAX, HALF_MAX).flatten(1)
+        arranged = self.channels_second(tensor)
+        # Slots that no sample of the batch fills are left off.
+        if keep is not None and keep.shape[1] == arranged.shape[2] <= grid.size and _real_come_first(keep):
+            tokens = arranged.transpose(1, 2).to(torch.float16, copy=True)
+            tokens[~keep] = 0
+        else:
+            tokens = _means(arranged, self.slot_shares(arranged, keep, grid.size)).transpose(1, 2).half()
+        return tokens.clamp_(-HALF_MAX, HALF_MAX).flatten(1)
+
+    def coarse_map(self, tensor: Tensor, grid: Grid, keep: Tensor | None) -> Tensor:
+        """Of shape (samples, *grid)."""
+        arranged = self.channels_second(tensor)
         if self.patches:
             arranged = arranged[:, :, self.prefix :].unflatten(2, self.patches)
         elif arranged.ndim == 3:
             # As the strong heads of version 1 read a sequence.
-            arranged = self._segment_means(arranged, keep, grid[1])[:, :, None]
-        coarse = average_down(arranged, grid[0], grid[1]).permute(0, 2, 3, 1)
-        return coarse.half().clamp(-HALF_MAX, HALF_MAX).flatten(1)
+            arranged = _means(arranged, _segment_shares(arranged, keep, grid[1]))[:, :, None]
+        return average_down(arranged, grid[0], grid[1]).permute(0, 2, 3, 1)
 
-    def _segment_means(self, arranged: Tensor, keep: Tensor | None, count: int, spread: bool = True) -> Tensor:
-        """Means over `count` equal stretches of each sample's real tokens. Fewer tokens are `spread`, or come first."""
-        keep = torch.ones_like(arranged[:, 0], dtype=torch.bool) if keep is None else keep
-        if (added := arranged.shape[2] - keep.shape[1]) < 0:
-            raise LayerlensError(
-                f"A tap has {arranged.shape[2]} tokens, but the padding mask has {keep.shape[1]}. "
-                "Tap a module that keeps the sequence's length."
-            )
+    @staticmethod
+    def slot_shares(arranged: Tensor, keep: Tensor | None, slots: int) -> Tensor:
+        """Each token's share of each slot, of shape (samples, tokens, slots)."""
+        return _segment_shares(arranged, keep, torch.sym_min(slots, arranged.shape[2]), spread=False)
+
+
+def _segment_shares(arranged: Tensor, keep: Tensor | None, count: int, spread: bool = True) -> Tensor:
+    """Each token's share of `count` equal stretches of its sample's real ones. Fewer are `spread`, or come first."""
+    keep = torch.ones_like(arranged[:, 0], dtype=torch.bool) if keep is None else keep
+    if (added := arranged.shape[2] - keep.shape[1]) < 0:
+        raise LayerlensError(
+            f"A tap has {arranged.shape[2]} tokens, but the padding mask has {keep.shape[1]}. "
+            "Tap a module that keeps the sequence's length."
+        )
+    if added:
         # Tokens that the model adds, such as a class token, come first and are never padding.
         keep = nn.functional.pad(keep, (added, 0), value=True)
-        segment = (keep.cumsum(dim=1) - 1) * count // keep.sum(dim=1, keepdim=True).clamp(min=1 if spread else count)
-        member = keep[..., None] & (segment[..., None] == torch.arange(count, device=keep.device))
-        with torch.autocast(arranged.device.type, enabled=False):
-            return arranged.float().masked_fill(~keep[:, None], 0) @ (member / member.sum(1, keepdim=True).clamp(min=1))
+    segment = (keep.cumsum(dim=1) - 1) * count // keep.sum(dim=1, keepdim=True).clamp(min=1 if spread else count)
+    member = (keep[..., None] & (segment[..., None] == torch.arange(count, device=keep.device))).float()
+    return member / member.sum(dim=1, keepdim=True).clamp(min=1)
+
+
+def _means(arranged: Tensor, shares: Tensor) -> Tensor:
+    """Padding may hold NaN, so it is cleared and not only given no share."""
+    with torch.autocast(arranged.device.type, enabled=False):
+        return arranged.float().masked_fill(shares.sum(dim=2)[:, None] == 0, 0) @ shares
 
 
 def _real_come_first(keep: Tensor) -> bool:

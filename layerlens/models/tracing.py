@@ -19,7 +19,7 @@ from layerlens.models.stand_ins import StandIns
 
 aten = torch.ops.aten
 # torch.export keeps its state in globals.
-_EXPORTING = threading.Lock()
+EXPORTING = threading.Lock()
 
 
 class Graph:
@@ -31,7 +31,7 @@ class Graph:
 
     def __init__(self, entry: Entry, taps: Sequence[Tap], example: Inputs, any_image_size: bool) -> None:
         free = [range(1 if x.ndim >= 4 and not any_image_size else x.ndim) for x in example]
-        with _EXPORTING:
+        with EXPORTING:
             program, stand_ins = _export(entry, taps, example, [dict.fromkeys(axes, Dim.AUTO) for axes in free])
             if any(map(_changes_unseen, program.graph.nodes)):
                 program = program.run_decompositions({})

@@ -1,0 +1,83 @@
+"""Seconds per sample on ONNX Runtime, for each stage and for each exit with its gate."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from time import perf_counter
+
+import numpy as np
+from onnx import ValueInfoProto, helper
+
+from layerlens.analysis.costs import Costs
+from layerlens.analysis.gate import FEATURES
+from layerlens.engine import Feed, open_session
+from layerlens.export.composing import staying_rows
+from layerlens.export.gates import extended, leaves, read_logits
+from layerlens.export.graphs import Builder, Network, as_model
+from layerlens.export.stages import Live, Stage, cut, pack, survivors, unpack
+from layerlens.planning.policy import Gate
+
+LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 50, 1.0
+
+
+def median_seconds(calls: Sequence[Callable[[], object]]) -> np.ndarray:
+    """Of each call. They take turns, after a round that prepares the kernels."""
+    rounds: list[list[float]] = []
+    started = perf_counter()
+    while len(rounds) <= LEAST_ROUNDS or (len(rounds) <= MOST_ROUNDS and perf_counter() - started < SECONDS):
+        rounds.append([])
+        for call in calls:
+            before = perf_counter()
+            call()
+            rounds[-1].append(perf_counter() - before)
+    return np.median(rounds[1:], axis=0)
+
+
+def time_stages(network: Network, feed: Feed) -> Costs:
+    """A stage is timed up to its live tensors, and an exit from those to the rows that stay."""
+    count, stages = len(next(iter(feed.values()))), cut(network)
+    before, values, bodies, exits = [Live(name, 0) for name in feed], dict(feed), [], []
+    for stage in stages[:-1]:
+        given = {each.name: values[each.name] for each in before}
+        body, made = _body(network, stage, before, given)
+        values = given | made
+        bodies.append(body)
+        exits.append(_exit(network, stage, before, given))
+        before = stage.live
+    last = _exit(network, stages[-1], before, {each.name: values[each.name] for each in before})
+    seconds = median_seconds([*bodies, *exits, last]) / count
+    plain, with_exits = seconds[: len(bodies)], seconds[len(bodies) : -1]
+    heads = np.maximum(with_exits - plain, 0.01 * plain)
+    stage_seconds = (*plain.tolist(), float(seconds[-1]))
+    return Costs(stage_seconds, (*heads.tolist(), 0.0), sum(stage_seconds), "seconds")
+
+
+def _body(network: Network, stage: Stage, before: list[Live], given: Feed) -> tuple[Callable[[], object], Feed]:
+    add = Builder("timed/")
+    names = unpack(add, before, {name: name for name in given})
+    new = [each for each in stage.live if each.name not in given]
+    if not new:
+        return lambda: None, {}
+    add.copy(network.needed_for([each.name for each in new], given), network.constants, names)
+    call = _call(add, given, list(pack(add, new, names).values()))
+    return call, dict(zip((each.name for each in new), call(), strict=True))
+
+
+def _exit(network: Network, stage: Stage, before: list[Live], given: Feed) -> Callable[[], object]:
+    """The stage with its exit, and a gate that keeps every sample."""
+    add = Builder("timed/")
+    names = unpack(add, before, {name: name for name in given})
+    add.copy(stage.nodes, network.constants, names)
+    now = read_logits(add, names[stage.logits])
+    leaving = leaves(add, Gate(stage.layer, "", np.inf, (1.0,) * len(FEATURES)), now, extended(add, None, now))
+    rows = staying_rows(add, leaving, add.constant(False))
+    kept = survivors(add, stage.live, pack(add, stage.live, names), rows)
+    return _call(add, given, [rows, *(name for name in kept.values() if name not in given)])
+
+
+def _call(add: Builder, given: Feed, outputs: list[str]) -> Callable[[], list[np.ndarray]]:
+    inputs = [
+        helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(value.dtype), [None] * value.ndim)
+        for name, value in given.items()
+    ]
+    model = as_model(add.graph(inputs, [ValueInfoProto(name=name) for name in outputs]))
+    return partial(open_session(model.SerializeToString()).run, None, given)
