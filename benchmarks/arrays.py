@@ -1,55 +1,28 @@
-"""ECE, temperatures, sets and probes through the Python API, beside their peers, with the answers compared."""
+"""Calibration, sets and probes through the Python API, beside their peers, with the answers compared."""
 
-import tempfile
-from pathlib import Path
-
+import calibration_study
 import inputs
 import numpy as np
 import peers
 import torch
-from layerlens.training.resuming import Snapshot
+from calibration_study import compare
 from measure import best_of, report
 from sklearn.linear_model import LogisticRegression
 
 import layerlens as ll
-from layerlens.analysis.parallel import map_tiles
 from layerlens.data.locate import open_data
+from layerlens.data.splits import fit_and_select
 from layerlens.devices import choose_device
-from layerlens.heads.features import fit_and_select
+from layerlens.heads.features import examples_of
 from layerlens.heads.linear_probe import fit_linear
-
-
-def one_exp(logits):
-    return best_of(lambda: map_tiles(lambda rows: np.exp(logits[rows]).size, *logits.shape))[1]
 
 
 def shapes(random):
     return [(10_000, 100), (50_000, 1000), (int(random.integers(3000, 40_000)), int(np.exp(random.uniform(1.5, 6.5))))]
 
 
-def compare(what, ours, others, tolerance, *arguments, limit=None):
-    answer, seconds = best_of(lambda: ours(*arguments))
-    times = {}
-    for name, function in others.items():
-        theirs, times[name] = best_of(lambda function=function: function(*arguments))
-        assert abs(theirs - answer) <= tolerance, f"{what}: {name} gives {theirs}, and layerlens {answer}"
-    report(what, seconds, times, limit)
-
-
-def our_ece(logits, labels):
-    prediction, confidence = ll.analysis.top_label(logits)
-    return ll.analysis.ece(confidence, prediction == labels)
-
-
 def calibration(random):
-    for samples, classes in shapes(random):
-        (logits,), labels = inputs.in_memory(1, samples, classes, int(random.integers(1 << 30)))
-        size, limit = f"{samples:,} x {classes:,}", ("one exp", one_exp(logits))
-        others = {"torchmetrics": peers.torchmetrics_ece, "netcal": peers.netcal_ece}
-        compare(f"ECE, {size}", our_ece, others, 1e-3, logits, labels, limit=limit)
-        others = {"scikit-learn": peers.sklearn_temperature, "probmetrics": peers.probmetrics_temperature}
-        ours = lambda *both: ll.analysis.fit_temperature(*both).temperature  # noqa: E731
-        compare(f"Temperature, {size}", ours, others, 1e-2, logits, labels, limit=limit)
+    calibration_study.main(random)
 
 
 def sets(random):
@@ -71,16 +44,15 @@ def probes(run):
     cached = cached[np.argsort(cached["fingerprint"])]
     rows = [np.searchsorted(cached["fingerprint"], source.fingerprints) for source in (train, held_out)]
     assert np.isin(train.fingerprints, cached["fingerprint"]).all(), "DATA is not the data of this run"
-    totals, order, device = np.zeros((2, 2)), np.random.default_rng(0).permutation(len(train)), choose_device()
+    totals, parts, device = np.zeros((2, 2)), fit_and_select(train, 0), choose_device()
     for layer in range(len(trace.layers)):
         x, tested = (cached[f"column{layer}"][index] for index in rows)
         mean, sd = x.mean(axis=0), x.std(axis=0) + 1e-12
         x, tested = (x - mean) / sd, (tested - mean) / sd
 
         def ours(x=x):
-            examples = fit_and_select(lambda picked: torch.from_numpy(x[picked]), train.labels, order, device)
-            with tempfile.TemporaryDirectory() as folder:
-                return fit_linear(*examples, len(trace.classes), 0, Snapshot(Path(folder)))
+            examples = examples_of(lambda picked: torch.from_numpy(x[picked]), train.labels, parts, device)
+            return fit_linear(*examples, len(trace.classes), 0)
 
         head, seconds = best_of(ours, 0)
         peer, peer_seconds = best_of(lambda x=x: LogisticRegression(max_iter=1000).fit(x, train.labels), 0)

@@ -1,6 +1,7 @@
 """Reliability bins, and the calibration errors of the top confidence."""
 
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, Literal
 
 import numpy as np
@@ -42,13 +43,18 @@ def _just_past(edges: np.ndarray) -> np.ndarray:
     return edges + LOGIT_ERROR * edges * (1 - edges)
 
 
+@lru_cache(maxsize=16)
+def _lower_edges(bins: int, dtype: np.dtype) -> np.ndarray:
+    """In the confidences' own type, so that a float32 0.6 lies on the edge 0.6 and not just past it."""
+    return np.append(-1, _just_past(np.arange(1, bins + 1) / bins)).astype(dtype)
+
+
 def bin_index(confidence: np.ndarray, bins: int) -> np.ndarray:
     """Each confidence's bin, of equal width. Bins are closed on the right, and 0 falls in the first."""
-    # In the confidences' own type, so that a float32 0.6 lies on the edge 0.6 and not just past it.
-    edges = _just_past(np.arange(bins + 1) / bins).astype(confidence.dtype)
-    edges[0] = -1
     index = np.multiply(confidence, bins, dtype=float).astype(np.intp)
-    return np.subtract(index, confidence <= edges.take(index), out=index)
+    if (is_on_edge := confidence <= _lower_edges(bins, confidence.dtype).take(index)).any():
+        index -= is_on_edge
+    return index
 
 
 def group_mean(group: np.ndarray, values: np.ndarray, groups: int, count: np.ndarray | None = None) -> np.ndarray:
@@ -102,7 +108,8 @@ def ece(confidence: Any, correct: Any, bins: int = 15, *, binning: Binning = "wi
     """
     confidence, correct = as_outcomes(confidence, correct)
     index = assign_bins(confidence, bins, binning)[1]
-    return float(np.abs(np.bincount(index, correct - confidence)).sum() / len(index))
+    np.add.at(gaps := np.zeros(bins), index, np.subtract(correct, confidence, dtype=float))
+    return float(np.abs(gaps).sum() / len(index))
 
 
 def debiased_ece(confidence: Any, correct: Any, bins: int = 15) -> float:

@@ -3,6 +3,7 @@
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 
 from layerlens.analysis.calibration import Binning, as_outcomes, assign_bins
 from layerlens.analysis.inputs import as_column
@@ -10,6 +11,7 @@ from layerlens.analysis.uncertainty import RESAMPLES, Bootstrap, percentiles
 
 # A bin's gap has a known sign once it is this many standard errors from 0.
 CLEAR_GAP = 3
+LINEUPS = 8
 
 
 class EceEstimate(NamedTuple):
@@ -81,6 +83,11 @@ def _independent_floor(confidence: np.ndarray, index: np.ndarray, seed: int) -> 
     trials = np.clip(np.round(mean**2 / squares.clip(1e-12)), np.floor(mean) + 1, count).astype(np.int64)
     # Rounded, so that the order of a sum cannot change the draws.
     chance = (mean / trials).astype(np.float32)
-    drawn = np.random.default_rng(seed).binomial(trials[:, None], chance[:, None], (len(count), RESAMPLES))
+    random = np.random.default_rng(seed)
+    drawn = random.binomial(trials[:, None], chance[:, None], (len(count), RESAMPLES))
+    # The bins are independent, so their draws can be lined up in other ways too. That sharpens the tail for free.
+    noise = sliding_window_view(np.tile(np.abs(drawn - mean[:, None]), 2), RESAMPLES, axis=1)
+    lineups = random.integers(RESAMPLES, size=(LINEUPS, len(count)))
+    totals = np.concatenate([noise[np.arange(len(count)), starts].sum(axis=0) for starts in lineups])
     # An ECE that ties with the floor must not pass it by a rounding error.
-    return percentiles(np.abs(drawn - mean[:, None]).sum(axis=0), 95)[0] / len(index) + 1e-9
+    return percentiles(totals, 95)[0] / len(index) + 1e-9

@@ -11,6 +11,8 @@ from layerlens.errors import NotApplicable
 SHORT_ROW = 48
 # Stands in for -inf, so that a masked class adds 0 to sums of p * z rather than NaN.
 MASKED = np.float32(-1e30)
+# A row whose top logit is no further from 0 neither overflows nor underflows in float32, and needs no shift.
+SAFE_TOP = 32
 
 
 def as_labelled_logits(logits: Any, labels: Any) -> tuple[np.ndarray, np.ndarray]:
@@ -58,6 +60,13 @@ def at_columns(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     return rows.ravel("K").take(places(rows, columns))
 
 
+def first_equal(columns: np.ndarray, top: np.ndarray) -> np.ndarray:
+    """For each sample, the first class that has its `top` value. `columns` is (classes, samples), under 256 classes."""
+    countdown = (columns == top).view(np.uint8)
+    countdown *= np.arange(len(columns), 0, -1, dtype=np.uint8)[:, None]
+    return (len(columns) - countdown.max(axis=0)).astype(np.intp)
+
+
 def with_top(logits: np.ndarray, tile: slice = slice(0, None)) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """A tile's rows as contiguous floats, which may be a view, with each one's prediction and largest logit."""
     rows, classes = logits[tile], logits.shape[1]
@@ -65,8 +74,7 @@ def with_top(logits: np.ndarray, tile: slice = slice(0, None)) -> tuple[np.ndarr
     if classes < SHORT_ROW:
         rows = np.asfortranarray(rows, dtype)
         top = rows.max(axis=1)
-        is_top = (top == rows.T).view(np.uint8)
-        prediction = classes - (is_top * np.arange(classes, 0, -1, dtype=np.uint8)[:, None]).max(axis=0).astype(np.intp)
+        prediction = first_equal(rows.T, top)
     else:
         rows = np.ascontiguousarray(rows, dtype)
         top = at_columns(rows, prediction := rows.argmax(axis=1))

@@ -5,9 +5,11 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from layerlens.analysis.inputs import as_logits
-from layerlens.analysis.parallel import map_tiles
+from layerlens.analysis.parallel import TILE_VALUES, map_tiles, spans, thread_count, thread_map
+from layerlens.analysis.quick_top import quick_top
 from layerlens.analysis.rows import (
     MASKED,
+    SAFE_TOP,
     at_columns,
     at_least,
     count_true,
@@ -19,8 +21,8 @@ from layerlens.analysis.rows import (
     with_top,
 )
 
-# A row whose top logit is no further from 0 neither overflows nor underflows in float32, and needs no shift.
-SAFE_TOP = 32
+# Waking a thread pays from about this many logits for each.
+THREAD_VALUES = 120_000
 
 
 class Evidence(Protocol):
@@ -96,11 +98,19 @@ def top_label(logits: Any) -> tuple[np.ndarray, np.ndarray]:
     prediction, confidence = np.empty(len(logits), np.int64), np.empty(len(logits))
 
     def read(tile: slice) -> None:
-        odds = _Odds(logits, tile)
-        prediction[tile], confidence[tile] = odds.prediction, odds.against_top()
+        if (found := quick_top(logits[tile])) is None:
+            odds = _Odds(logits, tile)
+            found = odds.prediction, odds.own, row_sum(odds.others)
+        prediction[tile], own = found[0], found[1].astype(float)
+        np.divide(own, own + found[2], out=confidence[tile])
 
-    map_tiles(read, *logits.shape)
-    return prediction, 1 / (1 + confidence)
+    # So little is done per value that threads only gain if each gets one even share, in large tiles.
+    threads = max(1, min(thread_count(), logits.size // THREAD_VALUES))
+    each = -(-logits.size // (3 * TILE_VALUES * threads))
+    tiles = spans(len(logits), -(-len(logits) // (each * threads)))
+    shares = (tiles[share] for share in spans(len(tiles), each))
+    list(thread_map(lambda share: list(map(read, share)), shares, None if threads > 1 else 1))
+    return prediction, confidence
 
 
 def read_softmax(logits: np.ndarray, labels: np.ndarray) -> Readings:
