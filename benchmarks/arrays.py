@@ -15,6 +15,7 @@ from layerlens.data.splits import fit_and_select
 from layerlens.devices import choose_device
 from layerlens.heads.features import examples_of
 from layerlens.heads.linear_probe import fit_linear
+from layerlens.heads.targets import Targets
 
 
 def shapes(random):
@@ -45,13 +46,14 @@ def probes(run):
     rows = [np.searchsorted(cached["fingerprint"], source.fingerprints) for source in (train, held_out)]
     assert np.isin(train.fingerprints, cached["fingerprint"]).all(), "DATA is not the data of this run"
     totals, parts, device = np.zeros((2, 2)), fit_and_select(train, 0), choose_device()
+    targets = Targets(train.labels, len(trace.classes))
     for layer in range(len(trace.layers)):
         x, tested = (cached[f"column{layer}"][index] for index in rows)
         mean, sd = x.mean(axis=0), x.std(axis=0) + 1e-12
         x, tested = (x - mean) / sd, (tested - mean) / sd
 
         def ours(x=x):
-            examples = examples_of(lambda picked: torch.from_numpy(x[picked]), train.labels, parts, device)
+            examples = examples_of(lambda picked: torch.from_numpy(x[picked]), targets, parts, device)
             return fit_linear(*examples, len(trace.classes), 0)
 
         head, seconds = best_of(ours, 0)

@@ -88,6 +88,14 @@ def test_aurc_and_auroc_follow_their_equations_with_ties(seed, decimals):
     assert ranking.best_aurc == pytest.approx(Ranking(correct * 1.0, correct).aurc)
 
 
+def test_votes_that_tie_still_tie_after_a_softmax():
+    random = np.random.default_rng(0)
+    votes = random.multinomial(10, [0.5, 0.2, 0.2, 0.1], 500) + 1
+    correct = random.random(500) < votes.max(axis=1) / 14
+    confidence = top_label(np.log(votes / 14).astype(np.float32))[1]
+    assert Ranking(confidence, correct).auroc == pytest.approx(roc_auc_score(correct, votes.max(axis=1)))
+
+
 @pytest.mark.parametrize("decimals", [1, 8])
 @pytest.mark.parametrize("area", ["aurc", "auroc"])
 def test_influences_predict_what_a_resample_does(area, decimals):

@@ -66,8 +66,9 @@ def test_vector_scaling_does_not_overfit_many_classes():
 @pytest.mark.parametrize(("classes", "decimals"), [(2, 0), (4, 6), (60, 6)])
 def test_isotonic_gives_scikit_learns_confidence_and_keeps_the_order_of_classes(classes, decimals):
     logits, labels = calibrated_logits(1200, classes)
-    logits = (3 * logits).round(decimals)
+    logits = logits.round(0) if decimals == 0 else 3 * logits
     prediction, confidence = analysis.top_label(logits)
+    confidence = confidence.round(6) if decimals == 0 else confidence
     peer = IsotonicRegression(y_min=1 / classes, y_max=601 / 602, out_of_bounds="clip")
     peer.fit(confidence[:600], (prediction == labels)[:600])
     new = np.exp(analysis.fit_isotonic(logits[:600], labels[:600])(logits), dtype=float)

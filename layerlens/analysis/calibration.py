@@ -43,6 +43,14 @@ def _just_past(edges: np.ndarray) -> np.ndarray:
     return edges + LOGIT_ERROR * edges * (1 - edges)
 
 
+def tie_starts(ordered: np.ndarray) -> np.ndarray:
+    """Where each run of equal values starts in sorted confidences. Those a rounding error apart are equal."""
+    is_new = np.abs(np.diff(ordered)) > (2 * LOGIT_ERROR * ordered * (1 - ordered))[1:]
+    # Among millions of samples all neighbours are that close, so runs also end at fixed places, off round numbers.
+    is_new |= np.diff(np.floor(ordered * 1000 + 1 / np.pi)) != 0
+    return np.flatnonzero(np.concatenate([[True], is_new]))
+
+
 @lru_cache(maxsize=16)
 def _lower_edges(bins: int, dtype: np.dtype) -> np.ndarray:
     """In the confidences' own type, so that a float32 0.6 lies on the edge 0.6 and not just past it."""

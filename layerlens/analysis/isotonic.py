@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 
+from layerlens.analysis.calibration import tie_starts
 from layerlens.analysis.inputs import as_logits
 from layerlens.analysis.parallel import map_tiles
 from layerlens.analysis.rows import MASKED, as_labelled_logits, at_least, less, places, row_max, row_sum, with_top
@@ -76,9 +77,10 @@ def fit_isotonic(logits: Any, labels: Any) -> Isotonic:
     prediction, confidence = top_label(logits)
     order = np.argsort(confidence)
     confidence, correct = confidence.take(order), (prediction == labels).take(order)
-    starts = np.flatnonzero(np.concatenate([[True], confidence[1:] != confidence[:-1]]))
+    starts = tie_starts(confidence)
     ties = np.diff(starts, append=len(order))
     fitted = isotonic_regression(np.add.reduceat(correct, starts, dtype=float) / ties, weights=ties)
-    ends = np.unique([fitted.blocks[:-1], fitted.blocks[1:] - 1])
+    steps = np.append(starts, len(order))[fitted.blocks]
+    ends = np.unique([steps[:-1], steps[1:] - 1])
     lowest, highest = (1 + 2 * LEAD) / logits.shape[1], (len(labels) + 1) / (len(labels) + 2)
-    return Isotonic(confidence[starts[ends]], fitted.x[ends].clip(lowest, highest))
+    return Isotonic(confidence[ends], np.repeat(fitted.x, ties)[ends].clip(lowest, highest))

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from layerlens.analysis.calibration import as_outcomes
+from layerlens.analysis.calibration import as_outcomes, tie_starts
 
 
 class Ranking:
@@ -26,7 +26,7 @@ class Ranking:
         confidence, correct = as_outcomes(confidence, correct)
         self.order = np.argsort(-confidence)
         self.confidence, self.wrong = confidence.take(self.order), 1 - correct.take(self.order).astype(float)
-        self._starts = np.flatnonzero(np.concatenate([[True], self.confidence[1:] != self.confidence[:-1]]))
+        self._starts = tie_starts(self.confidence)
         self._kept = np.arange(1.0, len(correct) + 1)
         self._shared = self._within_ties(self.wrong)
         self._mistakes = np.cumsum(self._shared)
