@@ -1,0 +1,89 @@
+"""Runs the finished file on every `cal` sample, and beside the whole model on the clock."""
+
+from dataclasses import dataclass
+from functools import partial
+
+import numpy as np
+
+from layerlens.analysis.parallel import spans
+from layerlens.analysis.seeding import seeded_order
+from layerlens.engine import open_session
+from layerlens.errors import LayerlensError
+from layerlens.export.composing import compose, whole_model
+from layerlens.export.forms import READ_TOGETHER, Form
+from layerlens.export.timing import median_seconds
+from layerlens.planning.policy import Policy
+from layerlens.planning.scoring import features_at, gate_scores, gates_taken
+from layerlens.progress import progress
+from layerlens.trace import Trace
+
+# Floating-point ties can change the exit of a few samples. More than this is a fault.
+TIES, MOST_TIED = 1, 0.01
+TIMED_SAMPLES = 128
+# Against the trace's confidences. Half precision at extraction, or another processor, explains this much.
+SAME_CONFIDENCE = 0.03
+
+
+@dataclass(frozen=True)
+class Built:
+    """A form with a policy's gates, as a serialised `model`, and what that answers for each `cal` sample.
+
+    `gate` counts among the form's exits, as the policy's layers do.
+    """
+
+    form: Form
+    policy: Policy
+    model: bytes
+    prediction: np.ndarray
+    gate: np.ndarray
+
+    @property
+    def exits(self) -> list[int]:
+        """The run's layers that the policy reads."""
+        return np.take(list(self.form.network.logits), self.policy.layers).tolist()
+
+
+def require_the_runs_samples(exact: Form) -> None:
+    """One check of both the conversion and the data: the first few `cal` samples give what the trace holds."""
+    stored = exact.assumed.readings("cal").confidence
+    places = np.arange(min(2 * READ_TOGETHER, stored.shape[1]))
+    gap = np.abs(exact.measured(places).readings("cal").confidence - stored)[:, places].mean(axis=1).max()
+    if not gap <= SAME_CONFIDENCE:
+        raise LayerlensError(
+            f"On the same sample ids, confidences differ from the run's by {gap:.2f} on average. Either this is not "
+            "the data that the run was made from, or the model does not keep its meaning in ONNX. Nothing was written."
+        )
+
+
+def build(form: Form, policy: Policy, planned_on: Trace, batch_size: int) -> Built:
+    """Refuses a file that does not do what the policy does on `planned_on`."""
+    layers = list(form.network.logits)
+    model = compose(form.network, [gate.at(layers[gate.layer]) for gate in policy.gates]).SerializeToString()
+    session, count = open_session(model), len(planned_on)
+    prediction, layer = np.zeros(count, int), np.zeros(count, int)
+    with progress("Checking the file", count, "samples") as advance:
+        for places, feed in form.samples.cal(np.arange(count), batch_size):
+            prediction[places], layer[places] = session.run(["prediction", "layer"], feed)
+            advance(len(places))
+    gate, planned = np.searchsorted(layers, layer), policy.taken(planned_on.readings("cal"))
+    differs = (gate != planned) | (prediction != planned_on.readings("cal").prediction[planned, np.arange(count)])
+    if differs.sum() > TIES + MOST_TIED * count:
+        raise LayerlensError(
+            f"The finished file departs from its plan on {differs.sum():,} of {count:,} samples, so nothing was "
+            "written. Check that this is the data that the run was made from, and that it was extracted in float32."
+        )
+    return Built(form, policy, model, prediction, gate)
+
+
+def speedup_over_whole(built: Built, ids: np.ndarray, batch_size: int) -> float:
+    """Against the same form without exits, on a seeded few of the `cal` samples."""
+    places = np.sort(seeded_order(ids, 0, "timing")[: max(TIMED_SAMPLES, 4 * batch_size)])
+    feeds = [feed for _, feed in built.form.samples.cal(places, batch_size)]
+
+    def run_all(session: object) -> None:
+        for feed in feeds:
+            session.run(None, feed)  # type: ignore[attr-defined]
+
+    sessions = open_session(whole_model(built.form.network)), open_session(built.model)
+    whole, ours = median_seconds([partial(run_all, session) for session in sessions], least_rounds=1)
+    return float(whole / ours)
