@@ -63,8 +63,7 @@ def temperature(logits, labels):
 
 
 def isotonic(logits, labels):
-    fitted = analysis.fit_isotonic(logits, labels)
-    return partial(np.interp, xp=fitted.confidence, fp=fitted.accuracy)
+    return analysis.fit_isotonic(logits, labels).of_confidence
 
 
 def study(samples, classes, seed):

@@ -210,11 +210,20 @@ def test_a_true_class_has_no_noise_floor(trace):
 def test_what_cannot_be_calibrated_is_still_measured(arrays):
     readings = ll.Trace.from_logits(*arrays).readings()
     without_logits = ll.Trace.from_predictions(readings.prediction, readings.confidence, arrays[1])
-    for trace in (ll.Trace.from_logits(*arrays, "test"), without_logits):
+    for trace, fitted in ((ll.Trace.from_logits(*arrays, "test"), set()), (without_logits, {"isotonic"})):
         table = ll.tables.calibration(trace)
-        assert set(table["calibrator"]) == {"none"}
+        assert set(table["calibrator"]) == {"none", *fitted}
         assert "the calibrator vector" in table.attrs["left_out"]
-        np.testing.assert_allclose(table["ece_floor"], ll.tables.layers(trace)["ece_floor"])
+        np.testing.assert_allclose(table["ece_floor"][:5], ll.tables.layers(trace)["ece_floor"])
+
+
+def test_isotonic_needs_only_predictions_and_confidences(trace, tmp_path):
+    readings = trace.readings()
+    without_logits = ll.Trace.from_predictions(readings.prediction, readings.confidence, trace.labels, trace.split)
+    calibrated = without_logits.calibrated("isotonic").save(tmp_path)
+    expected = trace.calibrated("isotonic").readings().confidence
+    np.testing.assert_allclose(calibrated.readings().confidence, expected, atol=1e-4)
+    assert calibrated.is_fitted_on_cal
 
 
 def test_a_thousand_calibrated_samples_are_shown_beside_their_floor():

@@ -36,6 +36,10 @@ class Isotonic:
         map_tiles(of_tile, *logits.shape)
         return result
 
+    def of_confidence(self, confidence: Any) -> np.ndarray:
+        """The new top confidences, from the old."""
+        return np.interp(confidence, self.confidence, self.accuracy)
+
     def _log_probabilities(self, rows: np.ndarray, prediction: np.ndarray, top: np.ndarray) -> np.ndarray:
         others = less(rows, top)
         at_least(others, MASKED, out=others)
@@ -44,7 +48,7 @@ class Isotonic:
         runner_up = row_max(others)
         others -= runner_up[:, None]
         total = row_sum(np.exp(others)).astype(float)
-        new = np.interp(1 / (1 + total * np.exp(runner_up, dtype=float)), self.confidence, self.accuracy)
+        new = self.of_confidence(1 / (1 + total * np.exp(runner_up, dtype=float)))
         others += np.log((1 - new) / total).astype(np.float32)[:, None]
         # As shares of the rest: what the runner-up has, and the most that it may have.
         share, limit = 1 / total, new / (1 - new) * (1 - LEAD)
@@ -71,16 +75,21 @@ def fit_isotonic(logits: Any, labels: Any) -> Isotonic:
     >>> np.exp(fitted([[0, 6]]), dtype=float).round(2).tolist()
     [[0.25, 0.75]]
     """
-    from scipy.optimize import isotonic_regression
-
     logits, labels = as_labelled_logits(logits, labels)
     prediction, confidence = top_label(logits)
+    return fit_to_outcomes(confidence, prediction == labels, logits.shape[1])
+
+
+def fit_to_outcomes(confidence: np.ndarray, correct: np.ndarray, classes: int) -> Isotonic:
+    """The same, from each sample's confidence and whether it was right."""
+    from scipy.optimize import isotonic_regression
+
     order = np.argsort(confidence)
-    confidence, correct = confidence.take(order), (prediction == labels).take(order)
+    confidence, correct = confidence.take(order), correct.take(order)
     starts = tie_starts(confidence)
     ties = np.diff(starts, append=len(order))
     fitted = isotonic_regression(np.add.reduceat(correct, starts, dtype=float) / ties, weights=ties)
     steps = np.append(starts, len(order))[fitted.blocks]
     ends = np.unique([steps[:-1], steps[1:] - 1])
-    lowest, highest = (1 + 2 * LEAD) / logits.shape[1], (len(labels) + 1) / (len(labels) + 2)
+    lowest, highest = (1 + 2 * LEAD) / classes, (len(order) + 1) / (len(order) + 2)
     return Isotonic(confidence[ends], np.repeat(fitted.x, ties)[ends].clip(lowest, highest))

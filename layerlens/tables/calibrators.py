@@ -87,7 +87,8 @@ def _calibrated(trace: Trace, names: list[str], omissions: Omissions) -> dict[st
         if name != NONE:
             with omissions.attempt(f"the calibrator {name}"):
                 traces[name] = trace.calibrated(name)
-    trace.read_together(list(traces.values()), "test")
+    if trace.blocks:
+        trace.read_together(list(traces.values()), "test")
     return {NONE: trace, **traces}
 
 

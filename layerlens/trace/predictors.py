@@ -11,6 +11,7 @@ import numpy as np
 from layerlens.analysis import transforms
 from layerlens.analysis.calibrators import CALIBRATORS, UNFITTED, FittedCalibrator, Map
 from layerlens.analysis.inputs import as_array
+from layerlens.analysis.isotonic import Isotonic, fit_to_outcomes
 from layerlens.analysis.parallel import spans
 from layerlens.analysis.softmax import Readings
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
@@ -43,10 +44,13 @@ class TransformableTrace(BlockwiseTrace):
         def fit_layers() -> list[Map]:
             if name == "temperature":
                 return list(self.temperatures())
+            if name == "isotonic":
+                return list(self._isotonic_maps())
             labels = self.labels[self.required_rows("cal", labelled=True)]
             return [fit(logits, labels) for logits in self._labelled_cal_logits()]
 
-        self.require_logits()
+        if name != "isotonic":
+            self.require_logits()
         # By function and not by name, so that a calibrator which is defined anew is fitted anew.
         return FittedCalibrator(name, self.cached(("fitted", fit), fit_layers), len(self.classes))
 
@@ -60,6 +64,8 @@ class TransformableTrace(BlockwiseTrace):
         """
         if name == "temperature":
             return self.scaled()
+        if name == "isotonic" and not self.blocks:
+            return self.cached(name, self._isotonic_without_logits)
         fitted = self.calibrator(name)
         return self._pointwise((name, CALIBRATORS[name]), lambda z, _: fitted.on_first_layers(z))
 
@@ -74,6 +80,23 @@ class TransformableTrace(BlockwiseTrace):
     def is_fitted_on_cal(self) -> bool:
         """Whether a calibrator that made these logits has seen the labels of `cal`."""
         return any(name not in UNFITTED for name in self.provenance.get("transforms", []))
+
+    def _isotonic_maps(self) -> list[Isotonic]:
+        """They need only the readings, which saves a pass over the logits."""
+        self.required_rows("cal", labelled=True)
+        cal = self.readings("cal", labelled=True)
+        layers = zip(cal.confidence, cal.label_rank == 0, strict=True)
+        return [fit_to_outcomes(confidence, correct, len(self.classes)) for confidence, correct in layers]
+
+    def _isotonic_without_logits(self) -> Self:
+        maps = self._isotonic_maps()
+
+        def known(split: str) -> Readings:
+            own = self.readings(split)
+            layers = zip(maps, own.confidence, strict=True)
+            return own._replace(confidence=np.array([fitted.of_confidence(old) for fitted, old in layers]))
+
+        return self._derived("isotonic", known_readings=known)
 
     def _labelled_cal_logits(self) -> Iterator[np.ndarray]:
         """One layer's at a time. Only a few layers are in memory at once."""
@@ -170,13 +193,16 @@ class TransformableTrace(BlockwiseTrace):
 
         self.require_logits()
         blocks = tuple(replace(block, read=partial(read, block)) for block in self.blocks)
+        return self._derived(name, blocks=blocks, transform=apply, **changes)
+
+    def _derived(self, name: str, **changes: Any) -> Self:
         provenance = self.provenance | {"transforms": [*self.provenance.get("transforms", []), name]}
         unstored: dict[str, Any] = (
             dict.fromkeys(("posterior", "known_readings", "pointwise", "path", "id", "resume_key"))
             | {"raw": False}
             | changes
         )
-        return replace(self, blocks=blocks, provenance=provenance, transform=apply, **unstored)
+        return replace(self, provenance=provenance, **unstored)
 
     def _pointwise(
         self, key: tuple[Any, ...], apply: Pointwise, variance: np.ndarray | None = None, **changes: Any
