@@ -1,3 +1,4 @@
+import pickle
 import shutil
 from dataclasses import replace
 
@@ -14,7 +15,9 @@ from torch import nn
 import layerlens as ll
 from layerlens.analysis.policies import POLICIES
 from layerlens.extract import extract
+from layerlens.planning import AuditAlarm
 from layerlens.planning.policy import Gate
+from layerlens.planning.times import timed_at, times_file
 from layerlens.training.architectures import build_network
 
 OPTIONS = {"stability": {}, "static": {"setting": 1}, "budgeted": {"setting": 1}}
@@ -65,7 +68,7 @@ def test_every_batch_size_gives_the_same_answers_and_skips_the_rest(table_run, b
     gates = (*(Gate(layer, "", 0.75, (0, 1, 0, 0, 0.3, 0, 0.2)) for layer in (0, 2)), Gate(3, ""))
     policy = replace(ll.plan(trace, accuracy=0.5), gates=gates)
     model, inputs = (
-        ll.runtime.load(trace.path, policy, model=mlp(), batch_size=batch_size),
+        ll.runtime.load(trace.path, policy, model=mlp(), batch_size=batch_size, audit=0),
         torch.tensor(frame.iloc[:, :6].to_numpy()),
     )
     sizes = []
@@ -74,6 +77,70 @@ def test_every_batch_size_gives_the_same_answers_and_skips_the_rest(table_run, b
     assert_matches_offline(model, result)
     assert sum(sizes) == (result.layer > 0).sum() < len(inputs)
     assert set(sizes[:-1]) <= {batch_size}
+
+
+def served(trace, kind, **options):
+    """A certified policy, a plain cut, one from a file without a bound, and one that reads transformed logits."""
+    policy = ll.plan(trace, agreement=0.85, cost="macs")
+    arguments = {
+        "certified": {"policy": policy},
+        "cut": {"policy": "static", "setting": 0},
+        "older": {"policy": replace(policy, disagreement_bound=None)},
+        "ensemble": {"policy": "ensemble", "threshold": 0.7},
+    }
+    return ll.runtime.load(trace.path, model=mlp(), **arguments[kind], **options)
+
+
+@pytest.mark.parametrize("kind", ["certified", "cut", "older", "ensemble"])
+def test_audited_samples_keep_the_policys_answer_until_an_alarm_and_then_get_the_full_models(table_run, kind):
+    trace, frame = table_run
+    inputs = torch.tensor(frame.iloc[:, :6].to_numpy())
+    plain, model = served(trace, kind, audit=0), served(trace, kind, audit=1, batch_size=64)
+    full = ll.runtime.load(trace.path, "static", setting=3, model=mlp(), audit=0)
+    expected, result = plain(inputs), model.stream(inputs.split(100))
+    assert plain.audit is None
+    assert (result.layer == expected.layer).float().mean() > 0.995
+    differs = result.prediction != full(inputs).prediction
+    assert (model.audit.audited, model.audit.disagreements, model.audit.alarms) == (len(inputs), differs.sum(), 0)
+    assert 0 < differs.float().mean() < model.audit.bound < differs.float().mean() + 0.06
+
+    model, shifted = served(trace, kind, batch_size=16), inputs[differs].repeat(3000 // differs.sum() + 1, 1)
+    with pytest.warns(AuditAlarm):
+        result = model(shifted)
+    after = np.s_[model.audit.first_alarm :]
+    assert model.audit.first_alarm < 1200
+    assert set(result.layer[after].tolist()) == {3}
+    np.testing.assert_array_equal(result.prediction[after], full(shifted).prediction[after])
+    np.testing.assert_allclose(result.confidence[after], full(shifted).confidence[after], atol=1e-4)
+    assert pickle.loads(pickle.dumps(model)).audit.fallen_back
+
+
+def test_audited_samples_do_not_wait_for_a_full_batch(table_run):
+    trace, frame = table_run
+    model, lags = served(trace, "cut", batch_size=64, audit=0.05), []
+    for _ in model.as_finished(torch.tensor(frame.iloc[:, :6].to_numpy()).split(64)):
+        lags.append(ll.planning.Audit(0.5, 0.05).pick(max(model.audit.samples - 320, 0)).sum() - model.audit.audited)
+    assert model.audit.audited > 30
+    assert max(lags) <= 0
+
+
+def test_a_policy_is_planned_and_served_at_its_batch_size(table_run, tmp_path):
+    trace, _ = table_run
+    single, some, many = (timed_at(trace, size).times for size in (1, 2, 10_000))
+    assert many == trace.times != single
+    weight = (1 / 2 - 1 / (measured := trace.provenance["batch_size"])) / (1 - 1 / measured)
+    assert some.plain == pytest.approx(weight * single.plain + (1 - weight) * many.plain)
+    policy = ll.plan(trace, accuracy=0.5, batch_size=1)
+    assert policy == replace(ll.plan(replace(trace, times=single), accuracy=0.5), batch_size=1)
+    assert ll.tables.certified(trace, policy)["planned_cost"][0] == pytest.approx(policy.expected_cost, rel=0.05)
+    assert ll.runtime.load(trace.path, policy, model=mlp()).batch_size == 1
+    assert ll.runtime.load(trace.path, policy, model=mlp(), batch_size=8).batch_size == 8
+
+    shutil.copytree(trace.path, tmp_path / "older", ignore=shutil.ignore_patterns("features"))
+    times_file(tmp_path / "older").unlink()
+    with pytest.raises(ll.LayerlensError, match="no times for --batch-size 1"):
+        ll.plan(ll.load(tmp_path / "older"), accuracy=0.5, batch_size=1)
+    assert ll.plan(ll.load(tmp_path / "older"), accuracy=0.5, batch_size=1, cost="macs").batch_size == 1
 
 
 def test_a_table_is_read_by_its_column_names(table_run, tmp_path):

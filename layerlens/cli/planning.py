@@ -21,6 +21,9 @@ def plan(
     ] = None,
     confidence: Annotated[float, Option(help="The chance that the promise holds.")] = 0.95,
     cost: Annotated[str | None, Option(help="time or macs. By default time, if the run measured it.")] = None,
+    batch_size: Annotated[
+        int | None, Option(metavar="N", help="How many samples you will serve at once. By default, as extracted.")
+    ] = None,
     seed: Seed = 0,
 ) -> None:
     """Certify an exit policy, and write RUN/policy.json."""

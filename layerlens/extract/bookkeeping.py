@@ -4,7 +4,7 @@ import shutil
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from layerlens.analysis.costs import Costs
 from layerlens.data.corruptions import Corruption
@@ -17,6 +17,7 @@ from layerlens.models.description import Description, description_file
 from layerlens.models.exits import Exit
 from layerlens.models.reference import Reference
 from layerlens.models.timing import time_exits
+from layerlens.planning.times import write_times
 from layerlens.trace import BaseTrace, Trace
 from layerlens.trace.folder.runs import RunWriter
 
@@ -78,7 +79,8 @@ def _described_trace(run: Path) -> str | None:
 def commit(
     job: Job, writer: RunWriter, trace: BaseTrace, fitted: Fitted, staging: Path, settings: dict[str, Any]
 ) -> None:
-    manifest = replace(trace, times=_measured_times(job, fitted)).stage(staging)
+    batched = _measured_times(job, fitted, job.batch_size)
+    manifest = replace(trace, times=batched.costs if batched else None).stage(staging)
     if isinstance(trace, Trace):
         description = Description(
             origin=job.adapter.origin,
@@ -99,21 +101,28 @@ def commit(
             trace=manifest["id"],
         )
         description.write(job.run)
+        if batched and (single := _measured_times(job, fitted, 1)):
+            write_times(job.run, manifest["id"], batched.batch_size, single.costs)
     writer.commit(staging, manifest | {"settings": settings})
 
 
-def _measured_times(job: Job, fitted: Fitted) -> Costs | None:
+class _Timing(NamedTuple):
+    costs: Costs
+    batch_size: int
+
+
+def _measured_times(job: Job, fitted: Fitted, batch_size: int) -> _Timing | None:
     device, lineup = job.staged.device, fitted.lineup
     if job.staged.why_whole or fitted.device != device:
         return None
     taps = [job.tapped.taps[position] for position in lineup.to_the_end]
     exits = [Exit(site, head, device) for site, head in zip(lineup.sites, fitted.heads, strict=True)]
-    example = job.feed.example(job.batch_size)
-    count = len(example[0])
+    example = job.feed.example(batch_size)
+    count = len(example[0]) if batch_size > 1 else 1
     while True:
         try:
             inputs = tuple(to_device(tensor[:count], device) for tensor in example)
-            return lineup.costs(*time_exits(job.staged, taps, exits, inputs), "seconds")
+            return _Timing(lineup.costs(*time_exits(job.staged, taps, exits, inputs), "seconds"), count)
         except RuntimeError as error:
             count = halved(count, error)
 

@@ -1,16 +1,18 @@
-"""Measured seconds per sample for each stage and exit."""
+"""Measured seconds per sample for each stage and exit. An exit's time includes its gate's and its queue's."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from time import perf_counter
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
-from layerlens.analysis.inputs import UNLABELLED
-from layerlens.analysis.softmax import read_softmax
+from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, gate_features, gate_score
 from layerlens.devices import synchronise
+from layerlens.models.cohorts import Cohort, Queue
 from layerlens.models.entry import Tap
 from layerlens.models.exits import Exit
+from layerlens.models.history import Seen, with_readings
 from layerlens.models.signature import Inputs
 from layerlens.models.staged import StagedModel
 
@@ -52,21 +54,28 @@ def _one_pass(model: StagedModel, exits: Sequence[Exit], inputs: Inputs) -> np.n
         synchronise(model.device)
         return perf_counter()
 
-    def take_exit(position: int, tapped: Tensor) -> None:
-        """Also the routing that the runtime does there: reading the softmax, and regrouping half of the batch."""
-        logits = exits[position](tapped, keep).cpu().numpy()
-        read_softmax(logits, np.full(len(logits), UNLABELLED))
-        tapped[: len(tapped) // 2].clone()
-
-    keep, stages = model.signature.real_tokens(inputs), model.stages(inputs)
-    with model.running():
-        live = model.start(tuple(tensor.clone() for tensor in inputs))
-        marks = [clock()]
-        for position, stage in enumerate(stages):
-            live = stage.body(*live)
+    signature, stages, count = model.signature, model.stages(inputs), len(inputs[0])
+    mixes_lengths = model.mixes_lengths(stages)
+    live = model.start(tuple(tensor.clone() for tensor in inputs))
+    cohort = Cohort(np.arange(count), signature.lengths(inputs), live, signature.real_tokens(inputs), {})
+    staying = np.random.default_rng(0).permutation(count) % 2 == 0
+    marks = [clock()]
+    for position, stage in enumerate(stages):
+        with model.running():
+            live = stage.body(*cohort.live)
             marks.append(clock())
-            tapped = stage.branch(*live)
+            tapped, history = stage.branch(*live), cohort.history
             if position < len(exits):
-                take_exit(position, tapped)
-            marks.append(clock())
+                history = with_readings(history, exits[position](tapped, cohort.keep).cpu().numpy())
+        cohort = replace(cohort, live=live, history=history)
+        if position < len(stages) - 1 and None not in stage.roles:
+            _route(cohort, staying, Queue(stage.roles, stage.pads if mixes_lengths else None))
+        marks.append(clock())
     return np.diff(marks).reshape(-1, 2).T
+
+
+def _route(cohort: Cohort, staying: np.ndarray, queue: Queue) -> None:
+    """What the runtime does at a gate: it scores the batch, and regroups the samples that stay."""
+    gate_score(CONFIDENCE_WEIGHTS, gate_features(Seen.of(cohort.history)))
+    queue.add(cohort, staying)
+    queue.take(len(cohort))

@@ -6,7 +6,7 @@ from functools import cache, cached_property
 import numpy as np
 
 from layerlens.analysis.costs import Costs
-from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, best_thresholds, fit_gate
+from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, best_thresholds, fit_gates
 from layerlens.analysis.softmax import Readings
 from layerlens.planning.scoring import exit_costs, features_at, gate_scores, gates_taken
 
@@ -61,7 +61,7 @@ class GateFitter:
 
         def spaced(prices: np.ndarray, count: int) -> Family:
             """`count` policies from those at `prices`, filled in so that they are evenly spaced in cost."""
-            thresholds, _ = best_thresholds(scores, (scores + good) / 2, np.outer(costs, self.sizes), prices, order)
+            thresholds, _ = best_thresholds(scores, _rewards(scores, good), np.outer(costs, self.sizes), prices, order)
             spent = (costs[gates_taken(scores, thresholds)] * self.sizes).mean(axis=1)
             travelled = np.cumsum(np.abs(np.diff(spent, prepend=spent[0])) + 1e-3)
             places = np.linspace(travelled[0], travelled[-1], count)
@@ -83,7 +83,7 @@ class GateFitter:
         features = [next(features_at(self.readings, [layer])) for layer in self.shortlist]
         good = self.good[list(self.shortlist)]
         _, scores = _fitted(features, good)
-        return scores, (scores + good) / 2, np.argsort(-scores)
+        return scores, _rewards(scores, good), np.argsort(-scores)
 
     def _worthwhile_layers(self, price: float) -> tuple[int, ...]:
         """Drops exits, the least useful first, while they do not pay for their heads. The last always stays."""
@@ -103,7 +103,12 @@ class GateFitter:
         return tuple(self.shortlist[at] for at in kept)
 
 
+def _rewards(scores: np.ndarray, good: np.ndarray) -> np.ndarray:
+    """Mostly what the gates expect, since thresholds fitted to the outcomes alone follow their noise."""
+    return 0.75 * scores + 0.25 * good
+
+
 def _fitted(features: list[np.ndarray], good: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """The weights of one gate per exit, and their scores."""
-    weights = np.array(list(map(fit_gate, features, good)))
+    weights = fit_gates(features, good)
     return weights, gate_scores(weights, features)

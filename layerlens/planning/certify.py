@@ -1,6 +1,7 @@
 """`plan`: from a trace and a goal to a certified policy."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 
 import numpy as np
 
@@ -13,9 +14,11 @@ from layerlens.planning.exam import Exam, by_preference, first_to_keep_classes, 
 from layerlens.planning.goals import BUDGET, MAX_DROP, Goal
 from layerlens.planning.outcomes import Trial
 from layerlens.planning.policy import Gate, Policy, binding_of
+from layerlens.planning.rescaling import refitted_temperatures, rescaled
 from layerlens.planning.scoring import mean_cost
 from layerlens.planning.sequence import Step, leading, sequence_for
 from layerlens.planning.standards import LABELS, standard_for
+from layerlens.planning.times import timed_at
 from layerlens.trace import Trace
 from layerlens.trace.full_model import full_model_words, full_predictions, with_classifier
 
@@ -38,6 +41,7 @@ def plan(
     class_drop: float | None = None,
     confidence: float = 0.95,
     cost: str | None = None,
+    batch_size: int | None = None,
     seed: int = 0,
 ) -> Policy:
     """Certify a rule for leaving early on the trace's `cal` samples. Give exactly one of the four goals.
@@ -63,6 +67,9 @@ def plan(
         The chance that the promise holds.
     cost : str, optional
         `time` or `macs`. By default, measured times where the trace has them.
+    batch_size : int, optional
+        How many samples will be served at once. It decides the times, and is the runtime's default for this policy.
+        By default, the times are those of extraction's batches.
     seed : int
         Decides which samples choose the candidates, and which test them.
 
@@ -76,12 +83,26 @@ def plan(
         raise NotApplicable("A policy is planned on a classifier's trace, as from layerlens.load(run).")
     if reason := trace.provenance.get("why_uncut"):
         raise NotApplicable(f"This model cannot exit early, as it cannot be cut. Tracing gave: {reason}")
-    return certify(trace, goal, cost, seed, class_drop)
+    if batch_size is not None and batch_size < 1:
+        raise LayerlensError(f"The batch size must be at least 1, but it is {batch_size}.")
+    if (timed := trace if cost == "macs" else timed_at(trace, batch_size)) is None:
+        raise NotApplicable(
+            f"This trace has no times for --batch-size {batch_size}. Measure them by running `layerlens extract` "
+            "again with --overwrite, and plan on that run. Or pass --cost macs."
+        )
+    return replace(certify(timed, goal, cost, seed, class_drop), batch_size=batch_size and int(batch_size))
 
 
 def certify(trace: Trace, goal: Goal, cost: str | None, seed: int, class_drop: float | None = None) -> Policy:
     """`plan`, also for a model that could not run the policy."""
-    return certify_among([trace], goal, cost, seed, class_drop)[1]
+    temperatures: tuple[float, ...] = ()
+    if trace.is_fitted_on_cal:
+        choosing = divide(*as_judged(trace, goal, class_drop), seed).choosing.places
+        temperatures = trace.cached(
+            ("refitted", choosing.tobytes()), lambda: refitted_temperatures(trace, trace.rows("cal")[choosing])
+        )
+    _, policy = certify_among([rescaled(trace, temperatures)], goal, cost, seed, class_drop)
+    return replace(policy, temperatures=temperatures)
 
 
 def certify_among(

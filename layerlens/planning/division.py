@@ -75,7 +75,8 @@ def _divide(trace: Trace, standard: str, seed: int) -> Division:
     # Betting bounds need a random order, and files are often sorted by class.
     draws = draws[seeded_order(ids[draws], seed, "plan")]
     enough = AGREEMENT_GATE_SAMPLES if standard == MODEL else GATE_SAMPLES
-    fitting = min(int(len(draws) * FIT_SHARE), MAX_FIT) if len(draws) >= enough else 0
+    is_divided = len(draws) >= enough or trace.is_fitted_on_cal
+    fitting = min(int(len(draws) * FIT_SHARE), MAX_FIT) if is_divided else 0
     known = labels if standard == BOTH else answers
     guarding = one_of_each(units.astype(np.int64) * len(trace.classes) + answers)
     return Division(part(draws[:fitting], known), part(draws[fitting:], known), part(guarding, answers), len(judged))

@@ -13,6 +13,7 @@ from layerlens.display import html_card
 from layerlens.errors import LayerlensError, some
 from layerlens.files.access import digest, in_the_way, read_document, reading, write_document
 from layerlens.planning.goals import ACCURACY, AGREEMENT, MAX_DROP, Goal
+from layerlens.planning.rescaling import rescaled
 from layerlens.planning.scoring import features_at, gate_scores, gates_taken
 from layerlens.planning.standards import BOTH, LABELS, MODEL
 from layerlens.trace import Trace
@@ -70,7 +71,8 @@ class Policy:
     `disagreement_bound` is the share of answers unlike the full model's that the audit takes as normal.
     `draws` counts the independent ones among the `cal_samples`: a group, or the copies of a sample, are one draw.
     `guarded_class` names a class that a cheaper policy would have given up, and `lost_class` one that a budget does.
-    `small_classes` have too few samples to certify `class_drop`. Older files lack the fields from `seed` on.
+    `small_classes` have too few samples to certify `class_drop`.
+    For a scaled trace, the gates read its logits divided by `temperatures`. Older files lack the fields from `seed` on.
     """
 
     goal: Goal
@@ -90,6 +92,7 @@ class Policy:
     guarded_class: str | None = None
     lost_class: str | None = None
     small_classes: tuple[str, ...] = ()
+    temperatures: tuple[float, ...] = ()
 
     @property
     def layers(self) -> tuple[int, ...]:
@@ -173,7 +176,8 @@ class Policy:
         self.require_bound_to(binding_of(trace))
         weights = np.array([gate.weights for gate in self.gates])
         thresholds = np.array([[gate.threshold for gate in self.gates]])
-        scores = gate_scores(weights, features_at(with_classifier(trace).readings(split), self.layers))
+        readings = with_classifier(rescaled(trace, self.temperatures)).readings(split)
+        scores = gate_scores(weights, features_at(readings, self.layers))
         return np.take(self.layers, gates_taken(scores, thresholds)[0])
 
     def require_bound_to(self, theirs: dict[str, Any]) -> None:
@@ -228,7 +232,7 @@ class Policy:
             known = {field.name: stored[field.name] for field in fields(cls) if field.name in stored}
             known["goal"] = Goal(**stored["goal"])
             known["gates"] = tuple(map(Gate.from_stored, stored["gates"]))
-            known["small_classes"] = tuple(stored.get("small_classes", ()))
+            known |= {name: tuple(stored.get(name, ())) for name in ("small_classes", "temperatures")}
             # Version 1 measured a drop against the last layer of the trace, whatever that was.
             known.setdefault("full_model", "the last exit")
             return cls(**known)

@@ -6,14 +6,18 @@ import numpy as np
 
 from layerlens.analysis.costs import Costs
 from layerlens.analysis.decisions import first_layer
-from layerlens.analysis.gate import gate_features, gate_score
+from layerlens.analysis.gate import gate_features, gate_score, supports
 from layerlens.analysis.softmax import Readings
+
+# Up to this many, comparing each exit with all before it is quicker than sorting.
+FEW_GATES = 24
 
 
 def features_at(readings: Readings, layers: Sequence[int]) -> Iterator[np.ndarray]:
     """The features of the gate at each of `layers`. A gate sees its own exit and the earlier of those."""
     kept = readings.select(list(layers))
-    return (gate_features(kept.select(np.s_[: at + 1])) for at in range(len(layers)))
+    known = supports(kept) if len(layers) > FEW_GATES else [None] * len(layers)
+    return (gate_features(kept.select(np.s_[: at + 1]), support) for at, support in enumerate(known))
 
 
 def gate_scores(weights: Iterable[np.ndarray], features: Iterable[np.ndarray]) -> np.ndarray:

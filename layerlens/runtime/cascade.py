@@ -8,13 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from layerlens.analysis.inputs import UNLABELLED, BrokenLogits
-from layerlens.analysis.softmax import read_softmax
+from layerlens.analysis.inputs import BrokenLogits
+from layerlens.analysis.softmax import top_label
+from layerlens.models.cohorts import Cohort, Queue
 from layerlens.models.cutting import Stage
 from layerlens.models.exits import Exit
+from layerlens.models.history import History, Seen, extended, with_readings
 from layerlens.models.signature import Inputs
 from layerlens.models.staged import CannotCut, StagedModel
-from layerlens.runtime.cohorts import Cohort, Queue
+from layerlens.planning.audit import Audit
+from layerlens.runtime.auditing import Auditor
 from layerlens.runtime.deciders import Decider
 from layerlens.runtime.grouping import Arrival
 
@@ -28,21 +31,19 @@ class Finished(NamedTuple):
     layer: Tensor
 
 
-class _Seen(NamedTuple):
-    prediction: np.ndarray
-    confidence: np.ndarray
-    entropy: np.ndarray
-    margin: np.ndarray
-
-
 @dataclass(frozen=True)
 class Cascade:
-    """`whiteners` are the exits' Laplace factors, for the policy that needs them. It keeps no state between runs."""
+    """`layers` are the decider's, and then the full model's if only the `audit` goes that far.
+
+    `whiteners` are the exits' Laplace factors, for the policy that needs them. Only the audit has state between runs.
+    """
 
     model: StagedModel
+    layers: Sequence[int]
     exits: Sequence[Exit]
     decider: Decider
     whiteners: Sequence[Tensor] | None
+    audit: Audit | None
 
     def divisible_stages(self, inputs: Inputs) -> list[Stage]:
         stages = self.model.stages(inputs)
@@ -57,15 +58,22 @@ class Cascade:
     def run(self, arrivals: Iterable[Arrival], batch_size: int) -> Iterator[Finished]:
         stages: list[Stage] = []
         queues: list[Queue] = []
+        auditor = self.audit and Auditor(self.audit, batch_size)
+
+        def step(at: int) -> Iterator[Finished]:
+            finished = self._step(at, stages[at], queues[at].take(batch_size), queues, auditor)
+            if len(finished.position):
+                yield finished
 
         def advance(least: int) -> Iterator[Finished]:
             """Full batches run deepest first, so that few wait in memory; the rest earliest first, to gather more."""
             while ready := [at for at, queue in enumerate(queues) if queue.waiting >= least]:
                 full = [at for at in ready if queues[at].waiting >= batch_size]
-                at = full[-1] if full else ready[0]
-                finished = self._step(at, stages[at], queues[at].take(batch_size), queues)
-                if len(finished.position):
-                    yield finished
+                yield from step(full[-1] if full else ready[0])
+                if auditor and auditor.ends_round():
+                    for at in range(1, len(queues)):
+                        while queues[at].holds(auditor.overdue):
+                            yield from step(at)
 
         signature, last_sizes = self.model.signature, None
         for rows, inputs in arrivals:
@@ -87,38 +95,43 @@ class Cascade:
             yield from advance(batch_size)
         yield from advance(1)
 
-    def _step(self, at: int, stage: Stage, cohort: Cohort, queues: Sequence[Queue]) -> Finished:
+    def _step(
+        self, at: int, stage: Stage, cohort: Cohort, queues: Sequence[Queue], auditor: Auditor | None
+    ) -> Finished:
         """Run one stage and its exit, and queue the samples that stay."""
         with self.model.running():
             live = stage.body(*cohort.live)
-            history = self._read(at, stage.branch(*live), cohort)
-        seen = _Seen(*(history[name].T for name in _Seen._fields))
-        leaving = np.ones(len(cohort), bool)
+            logits, history = self._read(at, stage.branch(*live), cohort)
+        seen = Seen.of(history)
+        prediction, confidence = seen.prediction[-1].astype(np.int64), seen.confidence[-1]
+        is_gated = at + 1 < len(self.decider.layers)
+        leaving = self.decider.leaves(seen) if is_gated else np.ones(len(cohort), bool)
+        staying = ~leaving
+        if auditor:
+            if at == 0:
+                history |= auditor.start(len(cohort))
+            leaving, staying = auditor.route(history, leaving, prediction)
         if at + 1 < len(queues):
-            leaving = self.decider.leaves(seen)
-            queues[at + 1].add(replace(cohort, live=live, history=history), ~leaving)
-        layer = np.full(len(cohort), self.decider.layers[at])
-        columns = (cohort.rows, seen.prediction[-1].astype(np.int64), seen.confidence[-1], layer)
+            queues[at + 1].add(replace(cohort, live=live, history=history), staying)
+        elif auditor:
+            full = top_label(logits) if self.decider.transform else (prediction, confidence)
+            withheld = auditor.finish(history, full[0])
+            prediction, confidence = np.where(withheld, full[0], prediction), np.where(withheld, full[1], confidence)
+            leaving = leaving | withheld
+        columns = (cohort.rows, prediction, confidence, np.full(len(cohort), self.layers[at]))
         return Finished(*(torch.from_numpy(column[leaving]) for column in columns))
 
-    def _read(self, at: int, tapped: Tensor, cohort: Cohort) -> dict[str, np.ndarray]:
-        """The cohort's history, with this exit added."""
-        history = dict(cohort.history)
-
-        def remember(name: str, values: np.ndarray) -> np.ndarray:
-            history[name] = np.concatenate([history[name], values[:, None]], axis=1) if at else values[:, None]
-            return history[name].swapaxes(0, 1)
-
+    def _read(self, at: int, tapped: Tensor, cohort: Cohort) -> tuple[np.ndarray, History]:
+        """The exit's plain logits, and the cohort's history with this exit added as the decider reads it."""
         logits = self.exits[at](tapped, cohort.keep).cpu().numpy()
         try:
-            if transform := self.decider.transform:
-                variance = torch.zeros(len(cohort))
-                if self.whiteners:
-                    variance = self.exits[at].variance(tapped, cohort.keep, self.whiteners[at]).cpu()
-                logits = transform(remember("logits", logits), remember("variance", variance.numpy()))[-1]
-            readings = read_softmax(logits, np.full(len(cohort), UNLABELLED))
+            if not (self.decider.transform and at < len(self.decider.layers)):
+                return logits, with_readings(cohort.history, logits)
+            variance = torch.zeros(len(cohort))
+            if self.whiteners:
+                variance = self.exits[at].variance(tapped, cohort.keep, self.whiteners[at]).cpu()
+            history = extended(cohort.history, logits=logits, variance=variance.numpy())
+            transformed = self.decider.transform(history["logits"].swapaxes(0, 1), history["variance"].T)
+            return logits, with_readings(history, transformed[-1])
         except BrokenLogits as error:
             raise BrokenLogits(error.row, f"input {cohort.rows[error.row % len(cohort)]}") from None
-        for name in _Seen._fields:
-            remember(name, getattr(readings, name))
-        return history

@@ -9,9 +9,11 @@ import numpy as np
 from layerlens.analysis.policies import POLICIES
 from layerlens.analysis.softmax import Evidence
 from layerlens.errors import LayerlensError, NotApplicable
+from layerlens.planning.audit import disagreement_bound
 from layerlens.planning.policy import Policy
 from layerlens.trace import Trace, load
 from layerlens.trace.folder.latency import CERTIFIED
+from layerlens.trace.full_model import full_predictions, with_classifier
 from layerlens.trace.predictors import Pointwise
 
 
@@ -31,6 +33,16 @@ class Decider(ABC):
     @abstractmethod
     def exits(self, trace: Trace, split: str) -> np.ndarray:
         """The layer that each sample of a split would leave at."""
+
+    def disagreement_bound(self, trace: Trace) -> float:
+        """The share of answers unlike the full model's that the audit takes as normal, from the `cal` samples."""
+        rows = trace.required_rows("cal")
+        draws = np.unique(trace.units()[rows], return_index=True)[1]
+        answers = self._as_read(trace).readings("cal").prediction[self.exits(trace, "cal")[draws], draws]
+        return disagreement_bound(answers != full_predictions(trace, "cal")[draws])
+
+    def _as_read(self, trace: Trace) -> Trace:
+        return with_classifier(trace)
 
 
 class Certified(Decider):

@@ -1,5 +1,6 @@
 """From a run folder to its early-exit model."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -14,12 +15,15 @@ from layerlens.models.entry import Entry
 from layerlens.models.reference import Reference
 from layerlens.models.signature import TokenMask
 from layerlens.models.staged import CannotCut
+from layerlens.planning.audit import SHARE, Audit
 from layerlens.planning.policy import Policy
+from layerlens.progress import note
 from layerlens.runtime.deciders import Certified, Decider, Published
 from layerlens.runtime.model import EarlyExitModel
 from layerlens.runtime.parts import Parts, changed_code, code_of, recorded_model, require_same
 from layerlens.runtime.version1 import migrated
 from layerlens.trace import Trace
+from layerlens.trace import load as load_trace
 from layerlens.trace.folder.manifest import MANIFEST, UNFINISHED, read_manifest
 
 
@@ -36,6 +40,7 @@ def load(
     token_mask: TokenMask | None = None,
     device: str | None = None,
     batch_size: int | None = None,
+    audit: float = SHARE,
 ) -> EarlyExitModel:
     """A run's model with an exit policy, checked against what was certified, and ready to be called from any thread.
 
@@ -49,7 +54,9 @@ def load(
     weights : the file of weights, if it has moved.
     token_mask : the function that `extract` was given, if any.
     device : "cuda", "cuda:N", "mps" or "cpu". By default the first that works.
-    batch_size : how many samples a stage runs at once. By default one that suits the model and the device.
+    batch_size : how many samples a stage runs at once. By default the policy's, or one that suits model and device.
+    audit : the share of samples that also run to the end, to check the policy against the full model. If they
+        disagree too often there is a warning, and the full model answers until they agree again. 0 turns it off.
     """
     run = Path(run).expanduser()
     description = _description(run, token_mask)
@@ -57,7 +64,27 @@ def load(
     parts = _checked(run, description, model, weights) if description else migrated(run, model, weights, token_mask)
     if isinstance(decider, Certified):
         _require_fits(decider.policy, parts, is_the_runs=policy is None)
-    return EarlyExitModel(parts, decider, choose_device(device), batch_size)
+        if batch_size is None:
+            batch_size = decider.policy.batch_size
+    build = partial(EarlyExitModel, parts, decider, choose_device(device), batch_size)
+    try:
+        return build(_audit(run, decider, audit) if audit else None)
+    except CannotCut as reason:
+        # A plain cut may run where a batch cannot be divided, as the audit needs.
+        unaudited = build()
+        note(f"There is no audit. {reason}")
+        return unaudited
+
+
+def _audit(run: Path, decider: Decider, share: float) -> Audit | None:
+    if isinstance(decider, Certified) and decider.policy.disagreement_bound is not None:
+        return Audit(decider.policy.disagreement_bound, share, decider.policy.seed)
+    if (run / MANIFEST).exists():
+        trace = load_trace(run)
+        if isinstance(trace, Trace) and len(trace.rows("cal")):
+            return Audit(decider.disagreement_bound(trace), share)
+    note("There is no audit: this policy does not record its usual disagreement, and the run has no `cal` samples.")
+    return None
 
 
 def _description(run: Path, token_mask: TokenMask | None) -> Description | None:

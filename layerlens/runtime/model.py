@@ -16,6 +16,7 @@ from layerlens.heads.files import load_whiteners
 from layerlens.models.exits import Exit
 from layerlens.models.signature import positional_names
 from layerlens.models.staged import StagedModel
+from layerlens.planning.audit import Audit
 from layerlens.runtime.cascade import Cascade, Finished
 from layerlens.runtime.deciders import Decider
 from layerlens.runtime.grouping import Arrival, by_length
@@ -34,13 +35,23 @@ class Prediction(NamedTuple):
 
 
 class EarlyExitModel(nn.Module):
-    """Takes what the plain model takes, and returns a `Prediction`. `layers` has the name of each layer."""
+    """Takes what the plain model takes, and returns a `Prediction`. `layers` has the name of each layer.
+
+    `audit` has the counts and the evidence so far, and says whether the full model has taken over. It may be None.
+    """
 
     place: Tensor
 
-    def __init__(self, parts: Parts, decider: Decider, device: torch.device, batch_size: int | None = None) -> None:
+    def __init__(
+        self,
+        parts: Parts,
+        decider: Decider,
+        device: torch.device,
+        batch_size: int | None = None,
+        audit: Audit | None = None,
+    ) -> None:
         super().__init__()
-        self.parts, self.decider, self.description = parts, decider, parts.description
+        self.parts, self.decider, self.description, self.audit = parts, decider, parts.description, audit
         self.classes, self.layers = self.description.classes, tuple(site.name for site in self.description.sites)
         self.batch_size = choose_batch_size(batch_size, device, self.description.activation_bytes)
         # `to` moves this, and the stages follow at the next call.
@@ -49,7 +60,7 @@ class EarlyExitModel(nn.Module):
         self._cascade = self._prepared()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return EarlyExitModel, (self.parts, self.decider, self.device, self.batch_size)
+        return EarlyExitModel, (self.parts, self.decider, self.device, self.batch_size, self.audit)
 
     @property
     def device(self) -> torch.device:
@@ -129,12 +140,14 @@ class EarlyExitModel(nn.Module):
     @torch.inference_mode(False)
     def _prepared(self) -> Cascade:
         parts, description, layers = self.parts, self.description, self.decider.layers
+        if self.audit:
+            layers = tuple(sorted({*layers, len(description.sites) - 1}))
         taps = [description.sites[layer].tap for layer in layers]
         staged = StagedModel(parts.entry, taps, parts.example, choose_dtype(description.precision), self.device)
         exits = [Exit(description.sites[layer], parts.heads[layer], self.device) for layer in layers]
         whiteners = None
         if self.decider.name == "laplace":
             whiteners = [whitener.to(self.device) for whitener in load_whiteners(parts.run, description.probe)]
-        cascade = Cascade(staged, exits, self.decider, whiteners)
+        cascade = Cascade(staged, layers, exits, self.decider, whiteners, self.audit)
         cascade.divisible_stages(parts.example)
         return cascade

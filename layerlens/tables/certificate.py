@@ -12,6 +12,7 @@ from layerlens.planning.goals import ACCURACY, AGREEMENT, BUDGET, SHARES
 from layerlens.planning.policy import Policy, planned_for
 from layerlens.planning.scoring import mean_cost
 from layerlens.planning.standards import LABELS, MODEL, judged_by
+from layerlens.planning.times import timed_at
 from layerlens.tables.registry import by_layer, table
 from layerlens.trace import Trace
 from layerlens.trace.full_model import agrees, full_model_words, with_classifier
@@ -24,7 +25,7 @@ def _outcome(trace: Trace, policy: Policy | None) -> tuple[Trace, Policy, pd.Dat
     if chance_warning(trace):
         raise NotApplicable("the model is at chance")
     exits, labels = policy.exits(trace, "test"), trace.labels[trace.rows("test")]
-    trace, taken = with_classifier(trace), (exits, np.arange(len(exits)))
+    trace, taken = with_classifier(timed_at(trace, policy.batch_size) or trace), (exits, np.arange(len(exits)))
     correct = _correct(trace)
     columns = {"label": labels, "layer": exits, "accuracy": correct[taken], "full_accuracy": correct[-1]}
     return trace, policy, pd.DataFrame(columns | {"agreement": agrees(trace, "test")[taken]})

@@ -6,6 +6,7 @@ import numpy as np
 import pandas as pd
 
 from layerlens.analysis.sweep import THRESHOLDS
+from layerlens.errors import NotApplicable
 from layerlens.planning.certify import NotCertified, certify
 from layerlens.planning.goals import ACCURACY, Goal
 from layerlens.tables.certificate import certified
@@ -45,7 +46,7 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
     places = (len(levels) - 1) * (1 - np.geomspace(0.07, 0.9, PLANS))
     for level in levels[np.unique(places.astype(int))]:
         if 0 < level < 1:
-            with suppress(NotCertified):
+            with suppress(NotCertified, NotApplicable):
                 policy = certify(trace, Goal(measure, float(level), CONFIDENCE), "macs", seed)
                 frames.append(certified(trace, policy).assign(policy="certified", threshold=np.nan, setting=np.nan))
     frame = pd.concat([part.filter([*COLUMNS, "promise"]) for part in frames], ignore_index=True)

@@ -1,7 +1,7 @@
 """Samples waiting for a stage, and how their live values are taken apart and joined into new batches."""
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -10,21 +10,19 @@ import torch
 from torch import Tensor
 
 from layerlens.models.cutting import PER_SAMPLE, SHARED, Role
+from layerlens.models.history import History
 from layerlens.models.signature import SHORTEST, resized
 
 
 @dataclass(frozen=True)
 class Cohort:
-    """`rows` are the samples' places in the input, and `keep` marks the real tokens that `lengths` count.
-
-    `history` has what the exits so far said, in arrays of shape (samples, exits, ...).
-    """
+    """`rows` are the samples' places in the input, and `keep` marks the real tokens that `lengths` count."""
 
     rows: np.ndarray
     lengths: np.ndarray
     live: Sequence[Any]
     keep: Tensor | None
-    history: dict[str, np.ndarray]
+    history: History
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -47,6 +45,10 @@ class Queue:
         edges = np.flatnonzero(np.diff(staying, prepend=False, append=False)).reshape(-1, 2)
         self._stretches.extend(_Stretch(cohort, start, stop) for start, stop in edges.tolist())
         self.waiting += int(staying.sum())
+
+    def holds(self, marks: Callable[[History], np.ndarray]) -> bool:
+        """Whether `marks` is true of any sample that waits."""
+        return any(marks(cohort.history)[start:stop].any() for cohort, start, stop in self._stretches)
 
     def take(self, most: int) -> Cohort:
         taken, left = [], min(most, self.waiting)
