@@ -53,7 +53,8 @@ def test_a_rare_class_is_not_given_up_unless_the_user_says_so(samples, goal):
 
 
 def test_a_budget_names_the_class_that_it_gives_up():
-    assert ll.plan(trace := with_a_tumour(5000), budget=0.4).lost_class == "tumour"
+    trace = with_a_tumour(5000)
+    assert ll.plan(trace, budget=0.4).lost_class == "tumour"
     assert ll.plan(trace, budget=1).lost_class is None
     with pytest.raises(ll.LayerlensError, match="--budget already"):
         ll.plan(trace, budget=0.5, class_drop=0.1)
