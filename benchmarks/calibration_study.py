@@ -18,7 +18,7 @@ from scipy.special import log_softmax
 from layerlens import analysis
 
 # A peer is stopped once it has taken this many times as long as layerlens, and at least this many seconds.
-PATIENCE, LEAST_SECONDS = 10, 4
+PATIENCE, LEAST_SECONDS = 10, 8
 
 
 class Stopped(BaseException):
