@@ -1,9 +1,11 @@
 """Whether the certificate holds. A run is the population, and calibration sets are drawn from it with replacement.
 
-    python benchmarks/certificate.py RUN [DRAWS]
+    python benchmarks/certificate.py RUN [DRAWS] [promises|groups|classes]
 
 The accuracy target is 10 points under the last exit, and the largest drop 2 points. PCEE aims at the same accuracy.
 Agreement is 0.97, with the labels removed. `max_drop, half` keeps the labels of a random half of the samples.
+`groups` repeats each of 400 samples 10 times, and plans with and without being told so.
+`classes` plans on 5,000 samples with the guard on classes, without it, and with a class drop of 10 points.
 """
 
 import sys
@@ -14,16 +16,16 @@ import pandas as pd
 import layerlens as ll
 from layerlens.analysis.policies import POLICIES, Calibration
 
-GAP, DROP, AGREEMENT = 0.10, 0.02, 0.97
+GAP, DROP, AGREEMENT, CLASS_DROP = 0.10, 0.02, 0.97, 0.10
 
 
-def calibration_set(population, rows, labelled=True):
+def calibration_set(population, rows, labelled=True, groups=None):
     """Ids are row numbers, so a sorted set is not the shuffled one under other names."""
     drawn = population.cached("everyone", population.readings).take(rows)
     drawn = drawn._replace(label_rank=np.where(labelled, drawn.label_rank, -1))
     return ll.Trace(
         ids=np.arange(len(rows)), split=np.full(len(rows), "cal"), layers=population.layers, costs=population.costs,
-        labels=np.where(labelled, population.labels[rows], -1), classes=population.classes, blocks=(),
+        labels=np.where(labelled, population.labels[rows], -1), classes=population.classes, blocks=(), groups=groups,
         known_readings=lambda split: drawn if split == "cal" else drawn.take(rows[:0]),
     )  # fmt: skip
 
@@ -63,21 +65,57 @@ def one_draw(population, rows, seed):
         yield {"goal": kind, **ours, **{f"pcee_{key}": value for key, value in theirs.items()}}
 
 
-def main(run, draws="500"):
-    population, results = ll.load(run), []
+def promises(population, draw):
     for samples in (500, 5000):
-        for draw in range(int(draws)):
-            random = np.random.default_rng([samples, draw])
-            rows = random.integers(len(population), size=samples)
-            results += [
-                {"samples": samples, "order": "random", **row} for row in with_fewer_labels(population, rows, random)
-            ]
-            for order, picked in (
-                ("random", rows),
-                ("by class", rows[np.argsort(population.labels[rows], kind="stable")]),
-            ):
-                results += [{"samples": samples, "order": order, **row} for row in one_draw(population, picked, seed=0)]
-    print(pd.DataFrame(results).groupby(["goal", "samples", "order"]).mean().round(3).to_string())
+        random = np.random.default_rng([samples, draw])
+        rows = random.integers(len(population), size=samples)
+        for row in with_fewer_labels(population, rows, random):
+            yield {"case": f"{samples}, random", **row}
+        for order, picked in (("random", rows), ("by class", rows[np.argsort(population.labels[rows], kind="stable")])):
+            for row in one_draw(population, picked, seed=0):
+                yield {"case": f"{samples}, {order}", **row}
+
+
+def each_goal(population, trace, case, class_drop=None):
+    everyone, labels = population.cached("everyone", population.readings), population.labels
+    full = everyone.prediction[-1]
+    accuracy = (full == labels).mean()
+    for kind, value, truth, floor in (
+        ("accuracy", accuracy - GAP, labels, accuracy - GAP),
+        ("max_drop", DROP, labels, accuracy - DROP),
+        ("agreement", AGREEMENT, full, AGREEMENT),
+    ):
+        try:
+            policy = ll.plan(trace, **{kind: value}, class_drop=class_drop)
+        except ll.NotCertified:
+            yield {"goal": kind, "case": case, "missed": False, "refused": True}
+            continue
+        exits = policy.exits(population)
+        right = everyone.prediction[exits, np.arange(len(exits))] == truth
+        drops = np.bincount(truth, (full == truth).astype(int) - right) / np.maximum(np.bincount(truth), 1)
+        missed = right.mean() < floor or drops.max() > (class_drop or 1)
+        cost = population.relative_costs(policy.layers)[exits].mean()
+        yield {"goal": kind, "case": case, "missed": missed, "refused": False, "cost": cost}
+
+
+def groups(population, draw):
+    rows = np.random.default_rng(draw).integers(len(population), size=400).repeat(10)
+    yield from each_goal(population, calibration_set(population, rows), "not told")
+    yield from each_goal(population, calibration_set(population, rows, groups=np.arange(4000) // 10), "groups")
+
+
+def classes(population, draw):
+    trace = calibration_set(population, np.random.default_rng(draw).integers(len(population), size=5000))
+    for case, class_drop in (("no guard", 1), ("guard", None), ("class drop", CLASS_DROP)):
+        yield from each_goal(population, trace, case, class_drop)
+
+
+def main(run, draws="500", only=None):
+    population = ll.load(run)
+    for study in (promises, groups, classes):
+        if only in (None, study.__name__):
+            results = pd.DataFrame([row for draw in range(int(draws)) for row in study(population, draw)])
+            print(results.groupby(["goal", "case"]).mean().round(4).to_string())
 
 
 if __name__ == "__main__":
