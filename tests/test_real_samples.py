@@ -1,6 +1,5 @@
 """The certificate on samples that repeat, classes that are rare, and layers that get worse."""
 
-
 import numpy as np
 import pytest
 from samples import synthetic_logits
