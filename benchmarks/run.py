@@ -14,6 +14,7 @@ import large_probes
 import models
 import numpy as np
 import processes
+import scaling
 import training
 
 
@@ -31,6 +32,7 @@ def main():
         "calibration": lambda: arrays.calibration(random),
         "sets": lambda: arrays.sets(random),
         "analyze": lambda: [processes.analyze(shape, seed) for shape in (drawn, (12, 50_000, 1000))],
+        "scaling": lambda: scaling.main(seed),
         "import": lambda: processes.import_forms(seed),
         "probes": lambda: arrays.probes(options.features) if options.features else print("probes: needs --features"),
         "extraction": lambda: (

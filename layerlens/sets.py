@@ -38,7 +38,8 @@ def _calibration(trace: Trace, seed: int) -> CalibrationPasses:
             logits, labelled = (logits, block.rows) if known.all() else (logits[:, known], block.rows[known])
             return function(logits, trace.labels[labelled], keys[labelled]) if len(labelled) else None
 
-        return np.concatenate([part for part in trace.map_blocks(of_block, "cal") if part is not None], axis=1)
+        parts = trace.map_blocks(of_block, trace.wide_blocks("cal"))
+        return np.concatenate([part for part in parts if part is not None], axis=1)
 
     return CalibrationPasses(gather, trace.labels[rows], keys[rows], len(trace.layers), len(trace.classes))
 

@@ -4,7 +4,7 @@ A Dirichlet draw is a set of gamma draws over their sum, and a sum of gammas is 
 in question are drawn one by one, and all the others as one.
 """
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
@@ -19,6 +19,7 @@ STEP = 0.5
 MAX_STEPS = 400
 SHIFTS_PAST_SURVIVAL = (0, 0.125, 0.25, 0.5, 1, 2, 4, 8, 16, 64, 256)
 REFINEMENTS, SHIFTS_PER_PASS = 7, 2
+RATIOS_AT_ONCE = 1 << 21
 
 # A shift to add to the logits, and a threshold on the result.
 Setting = tuple[float, float]
@@ -96,25 +97,54 @@ def _smallest_shift(cal: CalibrationPasses, label_logits: np.ndarray, alpha: flo
     return float(fine[first_covering(fine) or 0] if found else coarse[0])
 
 
+def _candidate_taus(cal: CalibrationPasses, label_logits: np.ndarray, shift: float, alpha: float) -> list[np.ndarray]:
+    """For each layer, the thresholds worth trying. The first is the highest that puts no more classes out than 1."""
+    cut = np.float32(1 - shift)
+    lowest = cal.gather(lambda logits, *_: np.array([[z.min(where=z >= cut, initial=np.inf)] for z in logits]))
+    survives, candidates = label_logits.min(axis=0) >= cut, []
+    for of_labels, least in zip(label_logits, lowest.min(axis=1), strict=True):
+        room = _highest_cut(np.where(survives, of_labels, -np.inf), alpha) + shift - 1
+        taus = 1 + STEP * np.arange(int(np.clip(room / STEP, 0, MAX_STEPS)) + 1)
+        harmless = np.count_nonzero((taus - shift).astype(np.float32) <= least)
+        candidates.append(taus[harmless - 1 :])
+    return candidates
+
+
+def _ratios_by_layer(
+    cal: CalibrationPasses, label_logits: np.ndarray, shift: float, candidates: Sequence[np.ndarray]
+) -> Iterator[np.ndarray]:
+    """`_log_ratios` under each layer's candidates, with those of only a few layers in memory at once."""
+    most = max(map(len, candidates))
+    for layers in spans(cal.layers, RATIOS_AT_ONCE // (most * len(cal.keys))):
+        settings: list[list[Setting]] = [[] for _ in candidates]
+        settings[layers] = [[(shift, float(tau)) for tau in taus] for taus in candidates[layers]]
+        yield from _log_ratios(cal, label_logits, settings)[layers]
+
+
+def _highest_taus(cal: CalibrationPasses, label_logits: np.ndarray, shift: float, alpha: float) -> list[float]:
+    """From the first exit to the last, each threshold rises for as long as the labels stay covered at all exits."""
+    candidates, limit = _candidate_taus(cal, label_logits, shift, alpha), -np.log(alpha)
+    at_one = _log_ratios(cal, label_logits, [[(shift, 1.0)]] * cal.layers)
+    # The most that the later exits, with their thresholds still at 1, will add to a label's log R.
+    ahead = np.zeros(label_logits.shape, np.float32)
+    for layer in range(cal.layers - 1, 0, -1):
+        ahead[layer - 1] = np.maximum(ahead[layer] + at_one[layer][0], 0)
+    so_far, taus = np.zeros(len(cal.keys), np.float32), []
+    for layer, ratios in enumerate(_ratios_by_layer(cal, label_logits, shift, candidates)):
+        covers = (so_far + ratios[1:] + ahead[layer] <= limit).mean(axis=1) > 1 - alpha
+        steps = int(np.logical_and.accumulate(covers).sum())
+        taus.append(float(candidates[layer][steps]))
+        so_far += ratios[steps]
+        so_far[so_far > limit] = np.inf
+    return taus
+
+
 def fit_avcs(cal: CalibrationPasses, alpha: float) -> SetRule:
     require_enough(len(cal.labels), alpha)
     cal = cal.sample
     label_logits = cal.gather(lambda logits, labels, _: at_label(logits, labels))
     shift = _smallest_shift(cal, label_logits, alpha)
-    survives = label_logits.min(axis=0) >= np.float32(1 - shift)
-    candidates = []
-    for layer in label_logits:
-        room = _highest_cut(np.where(survives, layer, -np.inf), alpha) + shift - 1
-        candidates.append([(shift, 1 + STEP * step) for step in range(int(np.clip(room / STEP, 0, MAX_STEPS)) + 1)])
-    ratios = _log_ratios(cal, label_logits, candidates)
-    current, taus = np.array([of_layer[0] for of_layer in ratios]), [1.0] * cal.layers
-    for layer, of_layer in enumerate(ratios):
-        for step in range(1, len(of_layer)):
-            current[layer] = of_layer[step]
-            if not _covers(current, alpha):
-                current[layer] = of_layer[step - 1]
-                break
-            taus[layer] += STEP
+    taus = _highest_taus(cal, label_logits, shift, alpha)
     return SetRule(lambda logits, keys: members(logits, keys, shift, taus, alpha), {"shift": shift, "tau": taus})
 
 

@@ -59,7 +59,7 @@ def _measure_sets(trace: Trace, fitted: list[PredictionSets]) -> list[_Measured]
                     for column, values in zip(result, (covered, size, measured[1][1], size == 0), strict=True):
                         column[:, start : start + len(labels)] = values
 
-    list(trace.map_blocks(of_block, "test"))
+    list(trace.map_blocks(of_block, trace.wide_blocks("test")))
     return results
 
 

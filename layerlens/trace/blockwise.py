@@ -8,14 +8,14 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from layerlens.analysis.inputs import UNLABELLED, BrokenLogits
-from layerlens.analysis.parallel import thread_map
+from layerlens.analysis.parallel import TILE_VALUES, spans, thread_map
 from layerlens.analysis.policies import POLICIES, Calibration, Rule
 from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.analysis.temperature import TemperatureFit, fit_temperatures
 from layerlens.errors import NotApplicable
 from layerlens.trace.attachments import Baseline, Posterior
 from layerlens.trace.base import BaseTrace
-from layerlens.trace.folder.logits import Block
+from layerlens.trace.folder.logits import BLOCK_VALUES, Block
 
 Result = TypeVar("Result")
 
@@ -65,6 +65,13 @@ class BlockwiseTrace(BaseTrace):
         self.require_logits()
         listed = among if isinstance(among, list) else [b for b in self.blocks if among in (None, b.split)]
         return thread_map(apply, listed, threads)
+
+    def wide_blocks(self, split: str) -> list[Block]:
+        """A split's blocks, joined where many layers or few classes leave too little in one layer to work on."""
+        blocks = [block for block in self.blocks if block.split == split]
+        samples = min(TILE_VALUES // 2, BLOCK_VALUES // len(self.layers)) // len(self.classes)
+        widest = max((len(block.rows) for block in blocks), default=1)
+        return [_joined(blocks[span]) for span in spans(len(blocks), samples // widest)]
 
     def logits(self, split: str | None = None) -> np.ndarray:
         """All the logits in memory, of shape (layers, samples, classes).
@@ -156,3 +163,10 @@ class BlockwiseTrace(BaseTrace):
         self.require_logits()
         if not self.raw:
             raise NotApplicable(f"{method} needs raw logits, and this trace holds probabilities or their logs")
+
+
+def _joined(blocks: Sequence[Block]) -> Block:
+    if len(blocks) == 1:
+        return blocks[0]
+    rows = np.concatenate([block.rows for block in blocks])
+    return Block(blocks[0].split, rows, lambda: np.concatenate([block.read() for block in blocks], axis=1))

@@ -71,7 +71,7 @@ class FittedPolicy:
             return rule.score(Seen(readings.take(np.searchsorted(rows, block.rows)), logits, labels))
 
         # On one thread, since the user's function need not be safe on several.
-        return np.concatenate(list(trace.map_blocks(of_block, split, threads=1)), axis=1)
+        return np.concatenate(list(trace.map_blocks(of_block, trace.wide_blocks(split), threads=1)), axis=1)
 
 
 def fit_policy(trace: Trace, name: str) -> FittedPolicy:
