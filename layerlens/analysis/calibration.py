@@ -154,7 +154,9 @@ def smooth_ece(confidence: Any, correct: Any) -> float:
     low, high = 0.0, 1.0
     while high - low > 1e-6:
         width = (low + high) / 2
-        error = float(np.abs(np.fft.irfft(cosines * np.exp(decay * width**2))).sum())
+        # A wide kernel leaves a smooth curve, which fewer points follow as well.
+        kept = min(2 ** int(np.log2(128 / width)), SMOOTH_GRID) + 1
+        error = float(np.abs(np.fft.irfft(cosines[:kept] * np.exp(decay[:kept] * width**2))).sum())
         # The error falls as the kernel widens, so the answer lies between the two.
         low, high = max(low, min(width, error)), min(high, max(width, error))
     return (low + high) / 2

@@ -48,9 +48,9 @@ def estimate_ece(
 
 
 def estimate_binned(
-    confidence: np.ndarray, correct: np.ndarray, index: np.ndarray, bootstrap: Bootstrap
+    confidence: np.ndarray, correct: np.ndarray, index: np.ndarray, bootstrap: Bootstrap, with_floor: bool = True
 ) -> EceEstimate:
-    """The same, given each sample's bin."""
+    """The same, given each sample's bin. Most of the time goes to the floor."""
     is_used = np.bincount(index) > 0
     index, bins = (np.cumsum(is_used) - 1).take(index), int(is_used.sum())
     residual = correct - confidence
@@ -62,8 +62,8 @@ def estimate_binned(
     in_doubt = np.abs(gaps) <= CLEAR_GAP * errors.std(axis=1)
     low = ece - percentiles(np.where(in_doubt[:, None], np.abs(errors), signed).sum(axis=0), 97.5)[0]
     high = ece - percentiles(signed.sum(axis=0), 2.5)[0]
-    floor = _independent_floor(confidence, index, bootstrap.seed)
-    if bootstrap.is_grouped:
+    floor = _independent_floor(confidence, index, bootstrap.seed) if with_floor else np.nan
+    if with_floor and bootstrap.is_grouped:
         ungrouped = bootstrap.ungrouped.errors(residual, index, bins)
         noise, independent_noise = (percentiles(np.abs(each).sum(axis=0), 95)[0] for each in (errors, ungrouped))
         floor *= np.maximum(noise / max(independent_noise, 1e-12), 1)

@@ -84,21 +84,25 @@ def _search(blocks: Sequence[ReadBlock], start: list[float], laxity: float) -> l
 
         def measure(read: ReadBlock) -> np.ndarray:
             logits, labels = read()
-            return np.array([_sums(logits[at], labels, search.inverse) for at, search in unfinished.items()])
+            inverses = np.array([search.inverse for search in unfinished.values()], np.float32)
+            return _sums(logits if len(unfinished) == len(logits) else logits[list(unfinished)], labels, inverses)
 
         for search, sums in zip(unfinished.values(), np.sum(_over_blocks(measure, blocks), axis=0), strict=True):
             search.step(*sums.tolist())
     return [search.fit for search in searches if search.fit]
 
 
-def _sums(logits: np.ndarray, labels: np.ndarray, inverse: float) -> np.ndarray:
-    """Over the usable rows: their count, the label's gap to the top, and the NLL's first four derivatives."""
+def _sums(logits: np.ndarray, labels: np.ndarray, inverses: np.ndarray) -> np.ndarray:
+    """Per layer, over its usable rows: their count, the label's gap to the top, and four derivatives of the NLL."""
+    # All layers at once, since the blocks of a deep trace hold few samples.
+    layers, samples, classes = logits.shape
+    logits, labels, inverses = logits.reshape(-1, classes), np.tile(labels, layers), inverses.repeat(samples)
     sums = np.empty((MOMENTS + 2, len(logits)), np.float32)
 
     def of_tile(tile: slice) -> None:
         gaps = gaps_to_top(logits, tile)
         with np.errstate(over="ignore"):
-            weights = gaps * np.float32(inverse)
+            weights = gaps * inverses[tile, None]
         sums[0, tile], sums[1, tile] = (
             at_columns(gaps, np.maximum(labels[tile], 0)),
             row_sum(np.exp(weights, out=weights)),
@@ -109,14 +113,16 @@ def _sums(logits: np.ndarray, labels: np.ndarray, inverse: float) -> np.ndarray:
     map_tiles(of_tile, *logits.shape)
     # A masked label has infinite NLL at every temperature, so it cannot inform the fit.
     usable = (labels >= 0) & (sums[0] > MASKED)
-    sums = (sums if usable.all() else sums[:, usable]).astype(float)
-    label_gap, (first, second, third, fourth) = sums[0], sums[2:] / sums[1]
+    sums = sums.astype(float)
+    sums[:, ~usable] = 0
+    label_gap, (first, second, third, fourth) = sums[0], sums[2:] / np.maximum(sums[1], 1)
     # Past the slope, the derivatives are the cumulants of the gap under the softmax.
     square = first * first
     variance = second - square
     skew = third - first * (3 * variance + square)
     kurtosis = fourth - 4 * first * skew - 3 * variance * variance - square * (6 * variance + square)
-    return np.array([len(first), *(row.sum() for row in (label_gap, first - label_gap, variance, skew, kurtosis))])
+    terms = (usable, label_gap, first - label_gap, variance, skew, kurtosis)
+    return np.transpose([term.reshape(layers, samples).sum(axis=1) for term in terms])
 
 
 class _Search:

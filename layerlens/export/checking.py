@@ -5,7 +5,6 @@ from functools import partial
 
 import numpy as np
 
-from layerlens.analysis.parallel import spans
 from layerlens.analysis.seeding import seeded_order
 from layerlens.engine import open_session
 from layerlens.errors import LayerlensError
@@ -13,7 +12,6 @@ from layerlens.export.composing import compose, whole_model
 from layerlens.export.forms import READ_TOGETHER, Form
 from layerlens.export.timing import median_seconds
 from layerlens.planning.policy import Policy
-from layerlens.planning.scoring import features_at, gate_scores, gates_taken
 from layerlens.progress import progress
 from layerlens.trace import Trace
 

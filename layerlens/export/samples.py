@@ -69,7 +69,9 @@ class _FromFiles(Samples):
 
     def cal(self, places: np.ndarray, batch_size: int) -> Iterator[Placed]:
         sources = [(self.held_out or self.main, ""), (self.main, RESERVE)]
-        found = [pd.Index(prefix + each.ids.astype(object)).get_indexer(self.cal_ids[places]) for each, prefix in sources]
+        found = [
+            pd.Index(prefix + each.ids.astype(object)).get_indexer(self.cal_ids[places]) for each, prefix in sources
+        ]
         self._require_found(np.max(found, axis=0) >= 0, places)
         for (source, _), positions in zip(sources, found, strict=True):
             # Texts of like length share a batch. Files are read in their own order.

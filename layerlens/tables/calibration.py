@@ -53,11 +53,16 @@ def metrics(readings: Readings, bins: int = 15, binning: Binning = "width") -> d
 
 
 def ece_columns(
-    confidence: np.ndarray, correct: np.ndarray, bootstrap: Bootstrap, bins: int, binning: Binning
+    confidence: np.ndarray,
+    correct: np.ndarray,
+    bootstrap: Bootstrap,
+    bins: int,
+    binning: Binning,
+    with_floor: bool = True,
 ) -> dict[str, np.ndarray]:
     """Each layer's ECE, with its interval and its noise floor. The arrays have shape (layers, samples)."""
     estimates = [
-        estimate_binned(sure, right, assign_bins(sure, bins, binning)[1], bootstrap)
+        estimate_binned(sure, right, assign_bins(sure, bins, binning)[1], bootstrap, with_floor)
         for sure, right in zip(confidence, correct, strict=True)
     ]
     return dict(zip(ECE_COLUMNS, np.transpose(estimates), strict=True))

@@ -1,6 +1,8 @@
 """The calibration study: every measure, at every layer, before and after each calibrator."""
 
 from collections.abc import Iterable
+from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pandas as pd
@@ -9,6 +11,7 @@ from layerlens.analysis.calibration import Binning, debiased_ece, smooth_ece
 from layerlens.analysis.calibrators import CALIBRATORS
 from layerlens.analysis.classwise import ClassGaps, Entries
 from layerlens.analysis.estimates import Parts
+from layerlens.analysis.parallel import spans
 from layerlens.analysis.softmax import Readings
 from layerlens.analysis.uncertainty import Bootstrap
 from layerlens.errors import require_choice
@@ -16,11 +19,11 @@ from layerlens.tables.breakdown import breakdown
 from layerlens.tables.calibration import ece_columns, resampling, tested
 from layerlens.tables.registry import Omissions, listed, table
 from layerlens.trace import Trace
-from layerlens.trace.folder.logits import Block
+from layerlens.trace.folder.logits import BLOCK_VALUES, Block
 
 NONE = "none"
-# The class-wise ECE keeps a total per layer, part, class and bin.
-MOST_TOTALS = 1 << 25
+# The class-wise ECE keeps a total per calibrator, layer, part, class and bin.
+MOST_TOTALS = 1 << 26
 
 
 @table("calibrators")
@@ -54,11 +57,11 @@ def calibration(
         omissions["the noise floor and class-wise ECE by class"] = (
             "even a calibrated model is not calibrated within one true class. Divide by `prediction` to test that"
         )
-    elif len(trace.layers) * parts.count * len(trace.classes) * bins > MOST_TOTALS:
+    elif len(traces) * len(trace.layers) * parts.count * len(trace.classes) * bins > MOST_TOTALS:
         omissions["class-wise ECE"] = "it would take too much memory with this many classes, bins and values"
     else:
         with omissions.attempt("class-wise ECE"):
-            classwise = {name: _classwise(each, parts, bins) for name, each in traces.items()}
+            classwise = _classwise(traces, parts, bins)
     readings, frames = {name: tested(each) for name, each in traces.items()}, []
     for part in np.flatnonzero(parts.sizes):
         members = np.flatnonzero(parts.part == part)
@@ -66,17 +69,17 @@ def calibration(
         bootstrap = resampling(trace, seed) if by is None else Bootstrap(trace.ids[rows[members]], units, seed)
         own = readings if by is None else {name: each.take(members) for name, each in readings.items()}
         keys = {} if by is None else {"by": by, "value": divided.values[part]}
-        keys_and_measures = {
+        columns = {
             **keys,
             "layer": np.tile(np.arange(len(trace.layers)), len(traces)),
             "name": trace.layers * len(traces),
             "calibrator": np.repeat(list(traces), len(trace.layers)),
             "samples": len(members),
-            **_measures(list(own.values()), Parts(0 * members, 1, units), bootstrap, bins, binning),
+            **_measures(list(own.values()), Parts(0 * members, 1, units), bootstrap, bins, binning, not is_by_label),
             "ece_classwise": np.concatenate([errors[part] for errors in classwise.values()]),
             **_scores(list(own.values()), bootstrap),
         }
-        frames.append(pd.DataFrame(keys_and_measures | ({"ece_floor": np.nan} if is_by_label else {})))
+        frames.append(pd.DataFrame(columns))
     return omissions.join(frames)
 
 
@@ -88,12 +91,12 @@ def _calibrated(trace: Trace, names: list[str], omissions: Omissions) -> dict[st
             with omissions.attempt(f"the calibrator {name}"):
                 traces[name] = trace.calibrated(name)
     if trace.blocks:
-        trace.read_together(list(traces.values()), "test")
+        _in_large_blocks(trace).read_together(list(traces.values()), "test")
     return {NONE: trace, **traces}
 
 
 def _measures(
-    readings: list[Readings], samples: Parts, bootstrap: Bootstrap, bins: int, binning: Binning
+    readings: list[Readings], samples: Parts, bootstrap: Bootstrap, bins: int, binning: Binning, with_floor: bool
 ) -> dict[str, np.ndarray]:
     """Those of the top confidence, for each calibrator's layers in turn."""
     confidence = np.concatenate([each.confidence for each in readings])
@@ -101,7 +104,7 @@ def _measures(
     return {
         **samples.share(correct).columns("accuracy"),
         "confidence": confidence.mean(axis=1),
-        **ece_columns(confidence, correct, bootstrap, bins, binning),
+        **ece_columns(confidence, correct, bootstrap, bins, binning, with_floor),
         "ece_debiased": np.array([debiased_ece(*layer, bins) for layer in zip(confidence, correct, strict=True)]),
         "ece_smooth": np.array(list(map(smooth_ece, confidence, correct))),
     }
@@ -122,18 +125,42 @@ def _scores(readings: list[Readings], bootstrap: Bootstrap) -> dict[str, np.ndar
     return {name: column.ravel() for name, column in columns.items()}
 
 
-def _classwise(trace: Trace, parts: Parts, bins: int) -> np.ndarray:
-    """The class-wise ECE, as (parts, layers)."""
+def _classwise(traces: dict[str, Trace], parts: Parts, bins: int) -> dict[str, np.ndarray]:
+    """Each calibrator's class-wise ECE, as (parts, layers), from one pass over the logits."""
+    trace = traces[NONE]
+    trace.require_logits()
     part_of = np.full(len(trace), -1)
     part_of[trace.rows("test", labelled=True)] = parts.part
-    gaps = [ClassGaps(parts.count, len(trace.classes), bins) for _ in trace.layers]
+    gaps = {
+        (name, layer): ClassGaps(parts.count, len(trace.classes), bins)
+        for name in traces
+        for layer in range(len(trace.layers))
+    }
 
     def measure(block: Block, logits: np.ndarray) -> list[list[Entries]]:
-        known = part_of[block.rows] >= 0
-        rows, logits = block.rows[known], logits if known.all() else logits[:, known]
-        return [each.measure(z, trace.labels[rows], part_of[rows]) for each, z in zip(gaps, logits, strict=True)]
+        known, measured = part_of[block.rows] >= 0, []
+        labels, part = trace.labels[block.rows[known]], part_of[block.rows[known]]
+        for name, each in traces.items():
+            new = each.transform(logits, block.rows) if name != NONE and each.transform else logits
+            new = new if known.all() else new[:, known]
+            measured += [gaps[name, layer].measure(scores, labels, part) for layer, scores in enumerate(new)]
+        return measured
 
-    for measured in trace.map_blocks(measure, "test"):
-        for each, entries in zip(gaps, measured, strict=True):
+    for measured in _in_large_blocks(trace).map_blocks(measure, "test"):
+        for each, entries in zip(gaps.values(), measured, strict=True):
             each.add(entries)
-    return np.transpose([each.absolute() for each in gaps]) / np.maximum(parts.sizes, 1)[:, None]
+    errors = np.array([each.absolute() for each in gaps.values()]) / np.maximum(parts.sizes, 1)
+    return dict(zip(traces, errors.reshape(len(traces), len(trace.layers), -1).swapaxes(1, 2), strict=True))
+
+
+def _in_large_blocks(trace: Trace) -> Trace:
+    """To read `test` with. Calibrators are called per layer and block, and a deep trace's blocks hold few samples."""
+
+    def read(blocks: list[Block]) -> np.ndarray:
+        return blocks[0].read() if len(blocks) == 1 else np.concatenate([block.read() for block in blocks], axis=1)
+
+    small = [block for block in trace.blocks if block.split == "test"]
+    values = len(trace.layers) * max(len(block.rows) for block in small) * len(trace.classes)
+    runs = [small[span] for span in spans(len(small), BLOCK_VALUES // values)]
+    large = [Block("test", np.concatenate([block.rows for block in run]), partial(read, run)) for run in runs]
+    return replace(trace, blocks=tuple(large))
