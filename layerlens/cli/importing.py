@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 
 from typer import Argument, Option
 
-from layerlens.cli.options import OutputRun, Overwrite, Seed, numbers
+from layerlens.cli.options import Group, Keep, OutputRun, Overwrite, Seed, numbers
 
 if TYPE_CHECKING:
     from layerlens.trace import BaseTrace
@@ -46,6 +46,8 @@ def import_(
     ] = None,
     logs: Annotated[bool, Option("--log-probabilities", help="The values are log-probabilities.")] = False,
     order: Annotated[str | None, Option(help="layers-first or samples-first, if the shape cannot tell.")] = None,
+    keep: Keep = None,
+    group: Group = None,
     seed: Seed = 0,
     overwrite: Overwrite = False,
 ) -> None:
@@ -64,6 +66,8 @@ def import_(
         probabilities=probabilities,
         raw=False if logs else None,
         order=order,
+        keep=keep or (),
+        group=group,
         seed=seed,
     )
     imported = import_files(files, options)

@@ -16,6 +16,10 @@ Test = Annotated[str | None, Option(metavar="DATA", help="Held-out data, halved 
 Limit = Annotated[int | None, Option(metavar="N", help="Take a seeded N samples from each source.")]
 Label = Annotated[str | None, Option(metavar="COLUMN", help="The column with the classes.")]
 Text = Annotated[str | None, Option(metavar="COLUMN[,COLUMN]", help="The column with the text, or two for pairs.")]
+Keep = Annotated[str | None, Option(metavar="COLUMN,...", help="Columns to keep with the samples, for `analyze --by`.")]
+Group = Annotated[
+    str | None, Option(metavar="COLUMN", help="The column of patients, videos or the like. Splits keep each one whole.")
+]
 Taps = Annotated[
     str | None, Option(metavar="A,B,...", help="Module names (`pool` is the classifier's input), or `paper`.")
 ]

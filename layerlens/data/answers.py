@@ -1,7 +1,7 @@
 """The column of a table that holds each sample's answer: a class, or a number to predict."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import numpy as np
@@ -10,6 +10,7 @@ import pandas as pd
 from layerlens.analysis.inputs import as_labels
 from layerlens.errors import LayerlensError, some
 from layerlens.tabular.columns import is_missing, labels_and_classes, whole_number
+from layerlens.tabular.kept import Kept
 from layerlens.tabular.layout import NUMBER
 from layerlens.tabular.names import columns_for, plain
 
@@ -26,10 +27,17 @@ class Answers:
     # in a test table, it may be what remains once the labels are withheld.
     implied: str | None = None
     may_imply: bool = True
+    # The other columns that the user has named. None of them is taken for the answers by a guess.
+    kept: Kept = field(default_factory=Kept)
 
     @property
     def chosen(self) -> str | None:
         return self.target or self.label
+
+    @property
+    def named(self) -> list[str]:
+        """Every column that the user has named."""
+        return [*filter(None, [self.chosen]), *self.kept.names]
 
     def fitting(self, names: Sequence[str]) -> list[str]:
         """The columns among `names` that could hold the answers."""
@@ -43,7 +51,7 @@ class Answers:
         """`others` are tried where no column has a fitting name, and the user has named none."""
         found = self.fitting(names)
         if not found and self.chosen is None:
-            found = list(others)
+            found = [name for name in others if name not in self.kept]
         if len(found) > 1 or (self.chosen and not found and not self.may_be_absent):
             raise self.unclear(names, file)
         return found[0] if found else None

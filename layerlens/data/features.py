@@ -26,8 +26,8 @@ def is_id(column: str) -> bool:
 def feature_columns(
     names: Sequence[str], numeric: Sequence[str], answer: str | None, answers: Answers, file: Path
 ) -> list[str]:
-    """The `numeric` columns among `names`, without ids and the answer."""
-    features = [name for name in numeric if name != answer and not is_id(name)]
+    """The `numeric` columns among `names`, without ids, groups and the answer."""
+    features = [name for name in numeric if name != answer and not is_id(name) and not answers.kept.is_group(name)]
     if not features:
         raise LayerlensError(f"{file} has no image column and no numeric features, only {some(names)}.")
     # `class` beside `label` may be the answer again, and must not become a feature unseen.
@@ -50,13 +50,15 @@ def row_ids(files: Sequence[str], counts: Sequence[int]) -> np.ndarray:
 def open_text_features(root: Path, files: Sequence[str], answers: Answers, columns: list[str] | None) -> Source:
     """`files` are the shards of one table, relative to `root`. `columns` are by default all that are numeric."""
     first = root / files[0]
-    frames = [read_table(root / file, filter(None, [answers.chosen])) for file in files]
+    frames = [read_table(root / file, answers.named) for file in files]
     names = list(frames[0].columns)
     answer = answers.column(names, first)
+    kept = answers.kept.required(names, first)
     for file, frame in zip(files, frames, strict=True):
-        require_columns([*(columns or names), answer], list(frame.columns), root / file)
+        require_columns([*(columns or names), answer, *kept.values()], list(frame.columns), root / file)
     table = pd.concat(frames, ignore_index=True)
-    candidates = columns or [name for name in names if name != answer and not is_id(name)]
+    free = [name for name in names if name != answer and not is_id(name) and not answers.kept.is_group(name)]
+    candidates = columns or free
     numbers = {name: values for name in candidates if (values := _numbers(table[name], first)) is not None}
     if text := [name for name in candidates if name not in numbers]:
         if columns:
@@ -65,7 +67,7 @@ def open_text_features(root: Path, files: Sequence[str], answers: Answers, colum
     columns = columns or feature_columns(names, list(numbers), answer, answers, first)
     features = np.column_stack([numbers[name] for name in columns])
     labels, classes = answers.read(table[answer] if answer else no_answers(len(table)))
-    return Source(
+    source = Source(
         name=str(first),
         kind="features",
         ids=row_ids(files, [len(frame) for frame in frames]),
@@ -75,6 +77,7 @@ def open_text_features(root: Path, files: Sequence[str], answers: Answers, colum
         rows=np.arange(len(table)),
         columns=columns,
     )
+    return source.keeping(answers.kept.taken(table, first), answers.kept.group)
 
 
 def _numbers(column: pd.Series, file: Path) -> np.ndarray | None:

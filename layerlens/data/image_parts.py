@@ -11,11 +11,12 @@ import pandas as pd
 
 from layerlens.data.answers import Answers, no_answers
 from layerlens.data.folders import ImageFolder, ImageSplit, image_source, image_splits, open_class_folders
-from layerlens.data.image_tables import ImageTable, ListedSplit, read_image_table, with_implied_label
+from layerlens.data.image_tables import ImageTable, read_image_table, with_implied_label
 from layerlens.data.parts import Part
 from layerlens.data.source import Source
 from layerlens.errors import LayerlensError, some
 from layerlens.progress import note
+from layerlens.tabular.kept import Kept
 
 # A folder with more tables than this has one for each image, such as its boxes.
 MANY_TABLES = 20
@@ -52,8 +53,12 @@ def folder_parts(images: ImageFolder, tables: list[ImageTable], answers: Answers
     if answers.chosen and tables and not any(answers.fitting(list(table.rows.columns)) for table in tables):
         raise answers.unclear(list(tables[0].rows.columns), tables[0].file)
     answers = with_implied_label(answers, tables)
+
+    def opened(split: ImageSplit, _: list[str] | None) -> Source:
+        return _with_kept(_open_split(split, tables, answers), tables, answers.kept)
+
     return [
-        Part(split.name, split.split, partial(_open_split, split, tables, answers), answers.implied)
+        Part(split.name, split.split, partial(opened, split), answers.implied)
         for split in _with_listed_splits(image_splits(images), tables)
     ]
 
@@ -62,15 +67,27 @@ def table_parts(table: ImageTable, answers: Answers) -> list[Part]:
     """Only the images that a table names, in its order."""
     answers = with_implied_label(answers, [table])
 
-    def part(listed: ListedSplit) -> Part:
-        return Part(
-            listed.name,
-            listed.split,
-            lambda _: _open_listed(table.file.parent, listed.files, [table], answers),
-            answers.implied,
-        )
+    def opened(files: list[str], _: list[str] | None) -> Source:
+        return _with_kept(_open_listed(table.file.parent, files, [table], answers), [table], answers.kept)
 
-    return [part(listed) for listed in table.splits()]
+    return [Part(each.name, each.split, partial(opened, each.files), answers.implied) for each in table.splits()]
+
+
+def _with_kept(source: Source, tables: list[ImageTable], kept: Kept) -> Source:
+    """`source`, with the columns to keep from whichever tables have them."""
+    if not kept or not tables:
+        return source
+    kept.required(dict.fromkeys(name for table in tables for name in table.rows), some(str(t.file) for t in tables))
+    columns = {}
+    for name in kept.names:
+        parts = [table.rows[found[name]] for table in tables if name in (found := kept.among(table.rows.columns))]
+        values = pd.concat(parts).dropna()
+        values = values[~values.reset_index().duplicated().to_numpy()]
+        if not values.index.is_unique:
+            image = values.index[values.index.duplicated()][0]
+            raise LayerlensError(f"{image} has several values of `{name}`: {some(map(str, values[image]))}. Keep one.")
+        columns[name] = values.astype(object).reindex(source.ids).infer_objects()
+    return source.keeping(pd.DataFrame(columns), kept.group)
 
 
 def _with_listed_splits(splits: list[ImageSplit], tables: list[ImageTable]) -> list[ImageSplit]:
@@ -96,7 +113,7 @@ def _has_class_folders(split: ImageSplit) -> bool:
     return len(names) > 1 and not all(map(PIECE.search, names))
 
 
-def _open_split(split: ImageSplit, tables: list[ImageTable], answers: Answers, _: list[str] | None) -> Source:
+def _open_split(split: ImageSplit, tables: list[ImageTable], answers: Answers) -> Source:
     tables = [table for table in tables if table.rows.index.isin(split.files).any()]
     if not tables and not answers.target:
         return open_class_folders(split)
@@ -129,7 +146,7 @@ def _open_listed(root: Path, files: list[str], tables: list[ImageTable], answers
     columns = [(table, column) for table in tables if (column := table.answer_column(answers))]
     if not columns:
         for table in tables:
-            if others := table.other_columns():
+            if others := [name for name in table.other_columns() if name not in answers.kept]:
                 note(f"No column of {table.file} is named as labels. To use one of {some(others)}, pass --label.")
         return image_source(str(tables[0].file if tables else root), root, files, *answers.read(no_answers(len(files))))
     table, column = columns[0]

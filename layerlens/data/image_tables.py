@@ -65,7 +65,7 @@ class ImageTable:
 
 def with_implied_label(answers: Answers, tables: list[ImageTable]) -> Answers:
     """Where no column is named as the labels, and the tables have only one beside the file names, it is that one."""
-    others = {name for table in tables for name in table.other_columns()}
+    others = {name for table in tables for name in table.other_columns() if name not in answers.kept}
     is_named = any(answers.fitting(list(table.rows.columns)) for table in tables)
     if answers.may_imply and len(others) == 1 and not is_named and not answers.chosen:
         return replace(answers, implied=others.pop())

@@ -19,6 +19,7 @@ from layerlens.data.split_names import SplitName, shard_group, split_name
 from layerlens.data.texts import open_texts
 from layerlens.errors import LayerlensError
 from layerlens.progress import note
+from layerlens.tabular.kept import Kept
 from layerlens.tabular.reading import PARQUET_SUFFIXES, is_table
 from layerlens.tabular.text import format_suffix
 
@@ -33,6 +34,8 @@ def open_data(
     target: str | None = None,
     columns: list[str] | None = None,
     text: Sequence[str] | None = None,
+    keep: str | Sequence[str] = (),
+    group: str | None = None,
 ) -> tuple[Source, Source | None]:
     """The main source, and the held-out one if `data` has one or `test` names one.
 
@@ -50,10 +53,12 @@ def open_data(
         The feature columns of a table, in the model's order. By default, all that are numeric.
     text
         For a model that takes text: the columns that hold it, or an empty list to find them. Otherwise None.
+    keep, group
+        The columns that travel with the samples, and the one that names their groups.
     """
     if label and target:
         raise LayerlensError("Give --label for classes or --target for regression, not both.")
-    answers = Answers(label, target)
+    answers = Answers(label, target, kept=Kept.of(keep, group))
     path = _local(data)
     parts = _parts(path, answers, columns, text)
     if test is None:
@@ -65,6 +70,9 @@ def open_data(
         held_out = choose_held_out(test_path, _parts(test_path, test_answers, main.columns, text), main.columns)
     if held_out is not None and held_out.kind != main.kind:
         raise LayerlensError(f"{main.name} holds {main.kind}, but {held_out.name} holds {held_out.kind}.")
+    for source in (main, held_out):
+        if answers.kept and source is not None and source.kept is None:
+            raise answers.kept.refusal(source.name)
     return main, held_out
 
 

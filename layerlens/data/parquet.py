@@ -29,10 +29,11 @@ def open_parquet(root: Path, files: Sequence[str], answers: Answers, columns: li
     if len(images) > 1:
         raise LayerlensError(f"{paths[0]} has several image columns ({', '.join(images)}). Keep one.")
     inputs = images or columns or feature_columns(schema.names, _numeric_columns(schema), answer, answers, paths[0])
-    shards = []
+    kept, shards, kept_shards = list(set(answers.kept.required(schema.names, paths[0]).values())), [], []
     for path in paths:
         with reading(path), pq.ParquetFile(path) as parquet:
-            require_columns([*inputs, answer], parquet.schema_arrow.names, path)
+            require_columns([*inputs, answer, *kept], parquet.schema_arrow.names, path)
+            kept_shards.append(parquet.read(kept).to_pandas(ignore_metadata=True, integer_object_nulls=True))
             if answer:
                 shards.append(parquet.read([answer]).column(0).to_pandas().rename(answer))
             else:
@@ -41,7 +42,7 @@ def open_parquet(root: Path, files: Sequence[str], answers: Answers, columns: li
     if not sum(counts):
         raise LayerlensError(f"{paths[0]} holds no rows.")
     labels, classes = answers.read(pd.concat(shards, ignore_index=True), declared.get(answer or ""))
-    return Source(
+    source = Source(
         name=str(paths[0]),
         kind="images" if images else "features",
         ids=row_ids(files, counts),
@@ -51,6 +52,7 @@ def open_parquet(root: Path, files: Sequence[str], answers: Answers, columns: li
         rows=np.arange(sum(counts)),
         columns=None if images else inputs,
     )
+    return source.keeping(answers.kept.taken(pd.concat(kept_shards, ignore_index=True), paths[0]), answers.kept.group)
 
 
 def declared_classes_of(file: Path) -> dict[str, list[str]]:

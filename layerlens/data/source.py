@@ -8,10 +8,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
+import pandas as pd
 
 from layerlens.analysis.inputs import UNLABELLED
 from layerlens.analysis.parallel import thread_map
 from layerlens.files.access import reading
+from layerlens.trace.arrays import as_texts
+from layerlens.trace.groups import as_groups
 
 # An image file, an encoded image or text, or a row of numeric features.
 Record = Path | bytes | np.ndarray
@@ -33,6 +36,9 @@ class Source:
     # The names of a table's feature or text columns, in the order that the model takes them.
     columns: list[str] | None = None
     known_fingerprints: np.ndarray | None = None
+    # The columns that --keep and --group name, indexed by sample id, and which of them holds the groups.
+    kept: pd.DataFrame | None = None
+    group: str | None = None
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -40,6 +46,18 @@ class Source:
     @property
     def labelled(self) -> np.ndarray:
         return ~np.isnan(self.labels) if self.classes is None else self.labels != UNLABELLED
+
+    @property
+    def groups(self) -> np.ndarray | None:
+        """As text, so that they compare across files of any format."""
+        if self.kept is None or self.group is None:
+            return None
+        groups = as_groups(self.kept[self.group].loc[self.ids], self.ids)
+        return as_texts(groups)
+
+    def keeping(self, columns: pd.DataFrame, group: str | None) -> "Source":
+        """`columns` has a row for each sample, or no column."""
+        return replace(self, kept=columns.set_axis(pd.Index(self.ids)), group=group) if len(columns.columns) else self
 
     def subset(self, index: np.ndarray | slice) -> "Source":
         """The samples that a mask, a slice or ascending positions pick."""

@@ -45,15 +45,18 @@ def open_texts(
     `chosen` are the text columns that the user named, if any. `columns` are those that the other data has.
     """
     first = root / files[0]
-    frames = [_read(root / file, [*chosen, *filter(None, [answers.chosen])]) for file in files]
+    frames = [_read(root / file, [*chosen, *answers.named]) for file in files]
     names = list(frames[0].columns)
     declared = declared_classes_of(first) if format_suffix(first) in PARQUET_SUFFIXES else {}
     answer = answers.column(names, first, list(declared))
-    own = _text_columns([name for name in names if name != answer], chosen, columns, first)
+    kept = answers.kept.required(names, first)
+    free = [name for name in names if name != answer and name not in answers.kept]
+    is_evident = chosen or columns or columns_for(names, "text") or not free
+    own = _text_columns([name for name in names if name != answer] if is_evident else free, chosen, columns, first)
     for file, frame in zip(files, frames, strict=True):
-        require_columns([*own, answer], list(frame.columns), root / file)
+        require_columns([*own, answer, *kept.values()], list(frame.columns), root / file)
     table = pd.concat(frames, ignore_index=True)
-    if answer is None and (unused := [name for name in names if name not in own and not is_id(name)]):
+    if answer is None and (unused := [name for name in free if name not in own and not is_id(name)]):
         note(f"{first} is read as unlabelled. If one of {some(unused)} holds the classes, name it with --label.")
     labels, classes = answers.read(table[answer] if answer else no_answers(len(table)), declared.get(answer or ""))
     parts = [["" if pd.isna(cell) else str(cell).strip() for cell in table[name].tolist()] for name in own]
@@ -73,7 +76,7 @@ def open_texts(
         rows=np.arange(len(table)),
         columns=own,
     )
-    return source.subset(has_text)
+    return source.keeping(answers.kept.taken(table, first), answers.kept.group).subset(has_text)
 
 
 def _read(file: Path, named: Sequence[str]) -> pd.DataFrame:

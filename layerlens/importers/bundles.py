@@ -8,16 +8,19 @@ from pathlib import Path
 from typing import IO, Any
 
 import numpy as np
+import pandas as pd
 
-from layerlens.analysis.inputs import as_array
+from layerlens.analysis.inputs import as_array, as_column
 from layerlens.errors import LayerlensError
 from layerlens.files.access import reading
 from layerlens.files.mapped import spill
 from layerlens.importers.cells import as_ids
 from layerlens.importers.content import Content
 from layerlens.importers.ordering import numbered_order
-from layerlens.importers.roles import ask_for, assign_roles, named_ids, unassigned
+from layerlens.importers.roles import ask_for, assign_roles, named_ids, open_to_roles, unassigned
+from layerlens.tabular.kept import Kept
 from layerlens.tabular.names import ALIASES, plain
+from layerlens.trace.arrays import as_texts
 
 NUMPY_SUFFIXES, TORCH_SUFFIXES = (".npz", ".npy"), (".pt", ".pth", ".safetensors")
 BUNDLE_SUFFIXES = NUMPY_SUFFIXES + TORCH_SUFFIXES
@@ -69,19 +72,21 @@ def _mapped(stream: IO[bytes], file: Path, name: str) -> np.ndarray:
     return np.memmap(stream, dtype, "r", stream.tell(), shape or (1,), "F" if fortran else "C")
 
 
-def bundle_content(file: Path, chosen: Mapping[str, str]) -> Content:
+def bundle_content(file: Path, chosen: Mapping[str, str], kept: Kept) -> Content:
     arrays = read_bundle(file)
     if "" in arrays:
         inner = arrays.pop("")
         # torch.save((logits, labels)) is as common as a list of layers.
         is_pair = isinstance(inner, list | tuple) and len(inner) == 2 and as_array(inner[1]).ndim == 1
         arrays = {UNNAMED: inner[0], "labels": inner[1]} if is_pair else {UNNAMED: inner}
+    columns = kept_arrays(arrays, kept)
+    arrays = {name: arrays[name] for name in open_to_roles(arrays, kept, chosen)}
     roles = assign_roles(arrays, chosen, file)
     if "logits" not in roles and "confidence" not in roles:
         roles["logits"] = _logit_keys(arrays, roles, file)
     if "ids" not in chosen and (ids := named_ids(unassigned(arrays, roles), file)):
         roles["ids"] = [ids]
-    content = Content(file, sources=roles, unused=unassigned(arrays, roles))
+    content = Content(file, sources=roles, unused=unassigned(arrays, roles), kept=columns)
     for role, names in roles.items():
         setattr(content, role, arrays[names[0]])
     if len(roles.get("logits", [])) > 1:
@@ -92,7 +97,16 @@ def bundle_content(file: Path, chosen: Mapping[str, str]) -> Content:
         content.layers = list(map(str, content.logits)) if content.layers is None else content.layers
         content.logits = [one_layer(as_array(layer)) for layer in content.logits.values()]
     content.identifiers = identifiers_among({name: arrays[name] for name in (*roles.get("ids", []), *content.unused)})
+    content.identifiers |= identifiers_among({name: column.to_numpy() for name, column in columns.items()})
     return content
+
+
+def kept_arrays(arrays: Mapping[str, Any], kept: Kept) -> dict[str, pd.Series]:
+    def column(key: str) -> pd.Series:
+        values = as_column(as_array(arrays[key], keep_text=True), None, f"`{key}`")
+        return pd.Series(as_texts(values) if values.dtype.kind in "SU" else np.array(values))
+
+    return {name: column(key) for name, key in kept.among(arrays).items()}
 
 
 def one_layer(logits: np.ndarray) -> np.ndarray:

@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+import pandas as pd
 
 
 @dataclass
@@ -28,6 +29,8 @@ class Content:
     unused_rows: list[str] = field(default_factory=list)
     # Every key or column, with a value per sample, that might identify the samples in another file.
     identifiers: dict[str, np.ndarray] = field(default_factory=dict)
+    # The columns that --keep and --group name, under the user's names for them.
+    kept: dict[str, pd.Series] = field(default_factory=dict)
     # The class in the name of each column of logits: cat for logit_cat.
     column_classes: list[str] | None = None
     # Whether the file has those columns in another order, as it would if their numbers were names.

@@ -38,6 +38,10 @@ def by_layer(rows: Content, layer: np.ndarray, cost: np.ndarray | None, layers: 
     for role in ("labels", "split"):
         if (values := getattr(rows, role)) is not None:
             setattr(content, role, _same_in_all(values[place], role, ids, file))
+    content.kept = {
+        name: pd.Series(_same_in_all(column.to_numpy()[place], f"`{name}`", ids, file))
+        for name, column in rows.kept.items()
+    }
     if cost is not None:
         content.cost = _same_in_all(cost[place].T, "cost", names, file)
     for name, values in rows.identifiers.items():

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 from layerlens.files.access import digest
 from layerlens.files.mapped import spilled
 from layerlens.importers import meaning
@@ -22,6 +22,7 @@ from layerlens.importers.ordering import numbered_order
 from layerlens.importers.report import Imported
 from layerlens.importers.roles import NONE, ask_for
 from layerlens.importers.tables import table_content
+from layerlens.tabular.kept import Kept
 from layerlens.tabular.reading import TABLE_SUFFIXES, is_table
 from layerlens.trace import Trace
 from layerlens.trace.arrays import as_texts
@@ -49,7 +50,13 @@ class Options:
     split: Any = None
     cost: Any = None
     ids: Any = None
+    keep: str | Sequence[str] = ()
+    group: str | None = None
     seed: int = 0
+
+    @property
+    def kept(self) -> Kept:
+        return Kept.of(self.keep, self.group)
 
 
 def read_trace(files: Files, **options: Any) -> Trace:
@@ -65,6 +72,8 @@ def read_trace(files: Files, **options: Any) -> Trace:
     match : how the rows of `labels` belong to samples: "position", a column of both, or "OUTPUTS=LABELS".
     labels_are : "names" or "indices", for labels that could be either.
     probabilities : True or False, where the names of keys and columns do not tell.
+    keep : columns or keys, of the outputs or of `labels`, that become `trace.metadata`.
+    group : the one that names each sample's patient, video or the like, and becomes `trace.groups`.
     raw, order, split, cost, ids, seed : as in `Trace.from_logits`.
     """
     return import_files(files, Options(**{name: value for name, value in options.items() if value is not None})).trace
@@ -83,11 +92,22 @@ def import_files(files: Files, options: Options) -> Imported:
     if options.ids is not None:
         content.identifiers["ids"] = as_texts(options.ids)
     pairing = _attach_labels(content, options)
+    _require_kept(content, options)
     fields, values = _fields(content, options)
     fields["provenance"]["imported_from"] = paths[0].name
     chosen = [repr(options), values, fields["layers"], fields["classes"], fields["labels"], fields["split"] == "cal"]
     trace = Trace(**fields, resume_key=digest(_stamp(paths), *chosen))
-    return Imported(trace, content.sources, content.unused + content.unused_rows, values, pairing)
+    sources = content.sources | {
+        "metadata": list(options.kept.keep),
+        "groups": [options.group] if options.group else [],
+    }
+    return Imported(
+        trace,
+        {role: names for role, names in sources.items() if names},
+        content.unused + content.unused_rows,
+        values,
+        pairing,
+    )
 
 
 def _existing(file: str | Path) -> Path:
@@ -116,11 +136,11 @@ def _content(file: Path, options: Options) -> Content:
     # Labels or classes that have a file of their own are not looked for here, and a key for them is about that file.
     keys = dict(options.keys) | {role: NONE for role in ("labels", "classes") if getattr(options, role)}
     if file.suffix.lower() in BUNDLE_SUFFIXES:
-        return bundle_content(file, keys)
+        return bundle_content(file, keys, options.kept)
     if not is_table(file):
         raise _unreadable(file)
     declared = _class_file(options, None)
-    return table_content(file, keys, options.layers, declared.names if declared else None)
+    return table_content(file, keys, options.layers, declared.names if declared else None, options.kept)
 
 
 def _class_file(options: Options, count: int | None) -> ClassFile | None:
@@ -137,16 +157,24 @@ def _attach_labels(content: Content, options: Options) -> str | None:
             raise LayerlensError(f"{asked} If there are none, pass --labels {NONE}.")
         return None
     file, count = _existing(str(options.labels)), _sample_count(content)
-    found = read_label_file(file, options.keys.get("labels"), count)
+    found = read_label_file(file, options.keys.get("labels"), count, options.kept)
     ours = {name: values for name, values in content.identifiers.items() if count in (None, len(values))}
     join = find_join(ours, found.identifiers, found.labels, options.match, file)
     content.labels = found.labels if join is None else found.labels[join.rows]
     content.untyped = found.untyped
+    beside = {name: column if join is None else column.iloc[join.rows] for name, column in found.kept.items()}
+    content.kept = beside | content.kept
     content.sources["labels"] = [f"{name} in {file.name}" for name in found.sources] or [file.name]
     if join is None:
         return "matched to samples by position"
     content.unused = [name for name in content.unused if name != join.ours]
     return f"matched to samples by {join.ours}" + (f" = {join.theirs}" if join.ours != join.theirs else "")
+
+
+def _require_kept(content: Content, options: Options) -> None:
+    if lacking := [name for name in options.kept.names if name not in content.kept]:
+        where = content.file if options.labels in (None, NONE) else f"{content.file} or {options.labels}"
+        raise LayerlensError(f"There is no `{lacking[0]}` in {where}. Not yet used: {some(content.unused)}.")
 
 
 def _sample_count(content: Content) -> int | None:
@@ -167,6 +195,7 @@ def _sample_count(content: Content) -> int | None:
 def _fields(content: Content, options: Options) -> tuple[Fields, str]:
     """The fields of the trace, and what its values were taken for."""
     about = {"labels": content.labels, "split": content.split, "ids": content.ids, "seed": options.seed}
+    about |= {"groups": options.kept.groups(content.kept), "metadata": options.kept.metadata(content.kept)}
     hints = LabelHints(untyped=content.untyped, labels_are=options.labels_are)
     if content.logits is not None:
         return _logit_fields(content, options, hints, about)

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from layerlens.errors import LayerlensError, require_choice, some
 from layerlens.importers.ordering import numbered_order
-from layerlens.tabular.names import ROW_INDEX, columns_for, find_column, plain
+from layerlens.tabular.kept import Kept
+from layerlens.tabular.names import ALIASES, ROW_INDEX, columns_for, find_column, plain
 
 ROLES = ("logits", "labels", "prediction", "confidence", "split", "cost", "layers", "classes", "ids")
 NONE = "none"
@@ -33,6 +34,18 @@ def assign_roles(names: Iterable[str], chosen: Mapping[str, str], file: Path) ->
         if found := find_column(raw or fitting, role, where=file):
             roles[role] = [found]
     return roles
+
+
+def open_to_roles(names: Iterable[str], kept: Kept, chosen: Mapping[str, str]) -> list[str]:
+    """Without the columns that are only to be kept, so that `age` or `score` is not taken for an output."""
+    named = {plain(name) for listed in chosen.values() for name in listed.split(",")}
+    named.update(*(ALIASES[role] for role in ("labels", "prediction", "confidence", "split", "layers")))
+    ids = ALIASES["ids"] + ALIASES["file"]
+    return [
+        name
+        for name in names
+        if name not in kept or plain(name) in named or (plain(name) in ids and not kept.is_group(name))
+    ]
 
 
 def _chosen(names: list[str], role: str, listed: str, file: Path) -> list[str]:

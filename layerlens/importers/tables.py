@@ -24,11 +24,12 @@ from layerlens.importers.cells import (
 from layerlens.importers.class_columns import class_of, split_name
 from layerlens.importers.content import Content
 from layerlens.importers.long_tables import by_layer
-from layerlens.importers.roles import named_ids, unassigned
+from layerlens.importers.roles import named_ids, open_to_roles, unassigned
 from layerlens.importers.table_roles import table_roles
 from layerlens.tabular.chunks import Chunk
 from layerlens.tabular.columns import class_number, distinct_texts, whole_number
 from layerlens.tabular.delimited import layout_of
+from layerlens.tabular.kept import Kept
 from layerlens.tabular.layout import NUMBER
 from layerlens.tabular.names import ROW_INDEX, columns_for, plain
 from layerlens.tabular.reading import DELIMITED_SUFFIXES, joined, read_chunks
@@ -40,26 +41,29 @@ TOTALS = ("total", "grandtotal", "sum", "mean", "average")
 
 
 def table_content(
-    file: Path, chosen: Mapping[str, str], layers: Sequence[str] | None, classes: Sequence[str] | None
+    file: Path, chosen: Mapping[str, str], layers: Sequence[str] | None, classes: Sequence[str] | None, kept: Kept
 ) -> Content:
-    """`chosen`, `layers` and `classes` are what the user gave."""
+    """All but `file` are what the user gave."""
     is_bare = _is_bare_matrix(file)
     chosen = {"logits": "*", **chosen} if is_bare else chosen
-    read = partial(read_chunks, file, chosen.values(), header=not is_bare)
+    read = partial(read_chunks, file, [*chosen.values(), *kept.names], header=not is_bare)
     first = next(read())
-    roles = table_roles(first, chosen, classes)
-    unused = unassigned(first.cells.column_names, roles)
+    names, kept_columns = first.cells.column_names, kept.among(first.cells.column_names)
+    roles = table_roles(replace(first, cells=first.cells.select(open_to_roles(names, kept, chosen))), chosen, classes)
+    unused = unassigned(names, roles)
     identifiers = roles.get("ids", [])[:1] + _possible_identifiers(first, unused)
-    content = Content(file, order="layers-first", sources=roles, unused=[n for n in unused if n != ROW_INDEX])
+    unused = [name for name in unused if name != ROW_INDEX and name not in kept]
+    content = Content(file, order="layers-first", sources=roles, unused=unused)
     narrow_names = [found[0] for role, found in roles.items() if role not in ("logits", "labels")] + identifiers
-    expected, kept, labels = set(first.cells.column_names), [], []
+    narrow_names += kept_columns.values()
+    expected, narrow_chunks, labels = set(names), [], []
 
     def each_chunk() -> Iterator[Chunk]:
         for chunk in read(numeric=[] if _has_lists(first, roles) else roles.get("logits", [])):
             if lacking := expected.difference(chunk.cells.schema.names):
                 raise LayerlensError(f"From {chunk.place(0)} on, there is no {some(sorted(lacking))}.")
             chunk = _without_total(chunk, content)
-            kept.append(replace(chunk, cells=chunk.cells.select(list(dict.fromkeys(narrow_names)))))
+            narrow_chunks.append(replace(chunk, cells=chunk.cells.select(list(dict.fromkeys(narrow_names)))))
             if "labels" in roles:
                 labels.append(labels_in(chunk, roles["labels"]))
             yield chunk
@@ -68,7 +72,8 @@ def table_content(
         _read_logits(content, first, each_chunk())
     else:
         deque(each_chunk(), 0)
-    narrow = joined(kept)
+    narrow = joined(narrow_chunks)
+    content.kept = kept_in(narrow, kept)
     column_of = {role: narrow.cells[found[0]] for role, found in roles.items() if role not in ("logits", "labels")}
     content.identifiers = {name: ids_in(narrow.cells[name]) for name in identifiers}
     if "labels" in roles:
@@ -85,6 +90,10 @@ def table_content(
         return content
     cost = numbers(narrow, roles["cost"][:1])[:, 0] if "cost" in roles else None
     return by_layer(content, ids_in(column_of["layers"]), cost, layers)
+
+
+def kept_in(chunk: Chunk, kept: Kept) -> dict[str, pd.Series]:
+    return {name: pd.Series(as_typed(chunk.cells[key])) for name, key in kept.among(chunk.cells.column_names).items()}
 
 
 def _has_lists(first: Chunk, roles: Mapping[str, Sequence[str]]) -> bool:

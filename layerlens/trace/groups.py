@@ -17,7 +17,7 @@ def as_groups(values: Any, ids: np.ndarray) -> np.ndarray | None:
     if values is None:
         return None
     column = as_column(as_array(values, keep_text=True), len(ids), "groups")
-    if column.dtype.kind in "iu":
+    if column.dtype.kind in "iu" or (column.dtype.kind == "f" and _are_whole(column)):
         return column.astype(np.int64)
     texts, places = distinct_texts(column)
     if (lacking := np.array([is_missing(text) for text in texts], bool)[places]).any():
@@ -26,6 +26,10 @@ def as_groups(values: Any, ids: np.ndarray) -> np.ndarray | None:
             "Give every sample one. A sample that is independent of all others gets a group of its own."
         )
     return np.array(texts, object)[places]
+
+
+def _are_whole(numbers: np.ndarray) -> bool:
+    return bool(((np.abs(numbers) < 2**53) & (numbers == numbers.round())).all())
 
 
 def units_of(count: int, *keys: np.ndarray | None) -> np.ndarray:
