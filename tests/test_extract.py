@@ -39,7 +39,7 @@ def test_from_a_folder_to_a_trace(images, tmp_path, passes):
     assert ll.tables.layers(trace)["accuracy"].min() > 0.8
     assert (trace.costs.stages, trace.costs.heads) == ((15 * 15 * 27 * 8, 7 * 7 * 72 * 8), (24, 24))
     assert min(trace.times.stages + trace.times.heads) > 0
-    assert set(trace.thumbnails()) == set(trace.ids[trace.rows("test")])
+    assert set(trace.thumbnails()) == set(trace.ids)
     assert "laplace" in set(ll.tables.policies(trace)["policy"])
 
 

@@ -11,6 +11,8 @@ from layerlens.cli.options import (
     BatchSize,
     Data,
     Device,
+    Group,
+    Keep,
     Label,
     Limit,
     Model,
@@ -77,6 +79,12 @@ def extract(
     max_length: Annotated[int | None, Option(metavar="TOKENS", help="By default, as many as the model takes.")] = None,
     label: Label = None,
     target: Annotated[str | None, Option(metavar="COLUMN", help="The column to regress on.")] = None,
+    keep: Keep = None,
+    group: Group = None,
+    folds: Annotated[
+        int | None, Option(metavar="K", help="Let `samples` rank the training samples too, in K parts. Try 5.")
+    ] = None,
+    previews: Annotated[bool, Option(help="Keep small pictures or texts of the samples that rank worst.")] = True,
     corrupt: Annotated[
         list[str] | None,
         Option(metavar="KIND:LEVELS", help="Also test under noise, blur, brightness or all, as in blur:1,2."),
@@ -116,6 +124,10 @@ def extract(
         max_length=max_length,
         label=label,
         target=target,
+        keep=keep or (),
+        group=group,
+        folds=folds,
+        previews=previews,
         corrupt=corrupt or (),
         skip_unreadable=skip_unreadable,
         image_size=image_size,

@@ -28,3 +28,38 @@ def sets(
     if output:
         write_result(frame, output, overwrite)
     print(f"Wrote {len(frame):,} rows to {output}" if output else show_sets(frame, None if samples else 3))
+
+
+def samples(
+    run: Run,
+    sort: Annotated[
+        str | None, Option(help="suspect, hard, unsure or wrong. By default suspect, or unsure without labels.")
+    ] = None,
+    output: Annotated[
+        Path | None, Option("--output", "-o", metavar="FILE", help="Write .parquet, .csv, or a page: .html.")
+    ] = None,
+    top: Annotated[
+        int | None, Option(metavar="N", min=1, help="By default 20 in the terminal, 100 on a page, and all in a table.")
+    ] = None,
+    split: Annotated[str | None, Option(help="Only train, cal or test.")] = None,
+    data: Annotated[
+        list[str] | None, Option(metavar="DATA", help="Where to find the pictures or texts that the run lacks.")
+    ] = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Rank suspect labels, and hard, unsure or confidently wrong samples."""
+    from layerlens.report.sample_page import listing, require_writable, write_ranking
+    from layerlens.tables.samples import ranking
+    from layerlens.trace import load
+
+    is_page = output is not None and require_writable(output, overwrite) == ".html"
+    trace, find = load(run), None
+    if data:
+        from layerlens.data.previews import preview_finder
+
+        find = preview_finder(trace, data)
+    top = top or (100 if is_page else None if output else 20)
+    frame = ranking(trace, sort, top=top, split=split, paths=is_page, find=find)
+    if output:
+        write_ranking(frame, trace, output)
+    print(f"Wrote {len(frame):,} samples to {output}" if output else listing(frame))

@@ -102,7 +102,7 @@ def _numbers(column: pd.Series, file: Path) -> np.ndarray | None:
     unread = np.isnan(values) & ~cells.isin(MISSING).to_numpy()
     if not unread.any():
         return values[:, None]
-    if unread.mean() > 0.5 and not cells.str.fullmatch(THOUSANDS).any():
+    if (unread.mean() > 0.5 or np.isnan(values).all()) and not cells.str.fullmatch(THOUSANDS).any():
         return None
     raise LayerlensError(
         f"The column {column.name!r} of {file} holds numbers, and also {column[unread].iloc[0]!r}. "

@@ -1,48 +1,24 @@
 """From encoded images to the tensors that a model expects."""
 
-import io
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from PIL import ExifTags, Image, ImageOps
+from PIL import Image
 from timm.data import create_transform
 
-from layerlens.data.source import Record
+from layerlens.data.decoding import decode, upright_rgb
 from layerlens.errors import LayerlensError, require_choice
 from layerlens.limits import require_within_limit
+
+__all__ = ["CENTER_FLOOR", "INTERPOLATIONS", "Preprocessing", "decode", "upright_rgb"]
 
 # A centre crop that rounds its corner down, as transformers does. timm rounds it to the nearest pixel.
 CENTER_FLOOR = "center-floor"
 INTERPOLATIONS = ("nearest", "bilinear", "bicubic", "box", "hamming", "lanczos")
-
-
-def decode(record: Record, sample_id: str) -> Image.Image:
-    """An upright RGB image, whatever the file's mode or name."""
-    try:
-        with Image.open(record if isinstance(record, Path) else io.BytesIO(bytes(record))) as image:
-            require_within_limit("pixels in an image", image.width * image.height)
-            image.load()
-            return upright_rgb(image)
-    except (OSError, ValueError, SyntaxError, Image.DecompressionBombError) as error:
-        cause = "it is not an image" if isinstance(error, Image.UnidentifiedImageError) else str(error).rstrip(".")
-        where = record if isinstance(record, Path) else sample_id
-        raise LayerlensError(
-            f"Cannot read the image {where}: {cause}. Replace or remove it, or pass --skip-unreadable."
-        ) from error
-
-
-def upright_rgb(image: Image.Image) -> Image.Image:
-    if image.getexif().get(ExifTags.Base.Orientation, 1) != 1:
-        image = ImageOps.exif_transpose(image)
-    if image.mode.startswith("I"):
-        # Pillow clips 16-bit grey at 255 instead of scaling it.
-        return Image.fromarray((np.asarray(image).clip(0, 65535) >> 8).astype(np.uint8)).convert("RGB")
-    return image if image.mode == "RGB" else image.convert("RGB")
 
 
 @dataclass(frozen=True)

@@ -32,6 +32,7 @@ from layerlens.models.staged import EXAMPLE_SAMPLES, StagedModel
 from layerlens.models.tapped import TappedModel
 from layerlens.progress import note
 from layerlens.ranks import joined
+from layerlens.tabular.kept import Kept
 from layerlens.trace import RegressionTrace, Trace, load
 from layerlens.trace.folder.runs import writing_run
 
@@ -55,6 +56,10 @@ def extract(
     max_length: int | None = None,
     label: str | None = None,
     target: str | None = None,
+    keep: str | Sequence[str] = (),
+    group: str | None = None,
+    folds: int | None = None,
+    previews: bool = True,
     corrupt: str | Sequence[str] = (),
     skip_unreadable: bool = False,
     image_size: int | None = None,
@@ -89,6 +94,10 @@ def extract(
     max_length : the most tokens of a text that are read. By default as many as the model takes.
     label : the column of a table that holds the classes.
     target : the column of a table that holds a number to regress on.
+    keep : columns of a table that become `trace.metadata`.
+    group : the column that names each sample's patient, video or the like. Every split keeps a group whole.
+    folds : also rank the training samples, by probes that are each fitted on all but one of this many parts of them.
+    previews : False keeps no picture or text of any sample in the run.
     corrupt : corruptions to test images under as well, such as "blur:1,2".
     skip_unreadable : leave out images that cannot be decoded.
     image_size, crop, mean, std, interpolation : changes to the model's own preprocessing of image files.
@@ -119,13 +128,16 @@ def extract(
         raise LayerlensError("`data` and `test` must both be paths, or both be loaders.")
 
     feed: Feed
+    kept = Kept.of(keep, group)
+    read_with: dict[str, Any] = {"label": label, "keep": list(kept.keep), "group": kept.group}
     if isinstance(data, str | Path):
         _refuse_any("files", regression=regression or None, token_mask=token_mask)
         # Where it can be, the data is opened first: a mistake in it should not wait for a download of weights.
         early = load_model(model, weights) if may_take_text(model) else None
         columns = named_columns(text)
         is_text = bool(columns or max_length or (early and early.takes_text))
-        opened = open_data(data, test, label=label, target=target, text=columns if is_text else None)
+        read_with["text"] = columns if is_text else None
+        opened = open_data(data, test, target=target, **read_with)
         sources = [limited(source, limit, seed) for source in opened if source is not None]
         adapter = early or load_model(model, weights)
         feed = _file_feed(Path(data).resolve().name, sources, adapter, max_length, image_options, skip_unreadable)
@@ -136,6 +148,8 @@ def extract(
             "target": target,
             "text": text or None,
             "max_length": max_length,
+            "keep": keep or None,
+            "group": group,
         }
         _refuse_any("a loader", batch_size=batch_size, **unfitting, **image_options)
         adapter = load_model(model, weights)
@@ -163,6 +177,10 @@ def extract(
         precision=precision,
         batch_size=choose_batch_size(batch_size, chosen_device, tapped.activation_bytes),
         seed=seed,
+        kept=kept,
+        folds=folds,
+        previews=previews,
+        read_with=read_with,
     )
     note(f"{adapter.name}: {tapped.probed} taps, on {describe(chosen_device)}, in batches of {job.batch_size}.")
     if staged.why_whole:

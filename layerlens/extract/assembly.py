@@ -14,10 +14,9 @@ from layerlens.analysis.softmax import top_label
 from layerlens.data.corruptions import Corruption
 from layerlens.devices import describe
 from layerlens.extract.feature_store import FeatureStore
-from layerlens.extract.feeds import thumbnails
 from layerlens.extract.head_fitting import Fitted
 from layerlens.extract.job import Job
-from layerlens.extract.selection import Selection
+from layerlens.extract.selection import Selection, sample_fields
 from layerlens.files.access import digest
 from layerlens.files.weights import weights_hash
 from layerlens.heads.modules import OutputHead, posterior_variance
@@ -30,6 +29,13 @@ from layerlens.trace.outputs import are_probabilities
 CHECKED_SAMPLES = 16
 
 
+def what_is_kept(job: Job, samples: Selection) -> dict[str, Any]:
+    """The provenance that may change while the features and heads stay. A run that keeps the usual has None."""
+    sources = [source for source in (samples.splits.held_out, samples.splits.reserve) if source and job.kept.keep]
+    columns = [source.kept[list(job.kept.keep)].to_csv() for source in sources if source.kept is not None]
+    return {"metadata": digest(columns) if columns else None, "previews": None if job.previews else False}
+
+
 class Assembler:
     def __init__(self, job: Job, samples: Selection, store: FeatureStore, fitted: Fitted) -> None:
         self.job, self.samples, self.store, self.fitted, self.lineup = job, samples, store, fitted, fitted.lineup
@@ -37,9 +43,8 @@ class Assembler:
     def clean(self) -> Trace | RegressionTrace:
         samples, held_out, provenance = self.samples, self.samples.splits.held_out, self._provenance()
         fields: dict[str, Any] = {
-            "ids": samples.ids,
+            **sample_fields(samples.traced, self.job.kept),
             "split": samples.split,
-            "copies": samples.keys(),
             "layers": tuple(site.name for site in self.lineup.sites[: self.lineup.layers]),
             "costs": self.lineup.macs(self.fitted.heads),
             "provenance": provenance,
@@ -51,8 +56,6 @@ class Assembler:
             is_number = held_out.kind == "features" and self.job.staged.example[0].shape[1] == 1
             x = np.concatenate(list(held_out.records())) if is_number else None
             return RegressionTrace(**fields, targets=samples.answers, mean=mean, variance=variance, noise=noise, x=x)
-        if held_out.kind == "images":
-            fields["thumbnails"] = partial(thumbnails, samples.tested(), samples.seed)
         if self.job.staged.signature.pads:
             fields["lengths"] = np.array([self.job.feed.lengths[key] for key in samples.keys().tolist()], np.int32)
         outputs = self._classifications(samples.keys())
@@ -127,6 +130,8 @@ class Assembler:
             "seed": job.seed,
             "device": describe(job.staged.device),
             "batch_size": job.batch_size,
+            "read_with": job.read_with,
+            **what_is_kept(job, self.samples),
         }
         if checkpoint := job.adapter.checkpoint:
             provenance |= {"training": checkpoint.settings, "history": checkpoint.history}

@@ -1,6 +1,5 @@
 """The ways that data reaches the model: files that layerlens reads, and a user's loaders."""
 
-import io
 from abc import ABC, abstractmethod
 from collections import ChainMap
 from collections.abc import Iterator, Sequence
@@ -11,11 +10,10 @@ import numpy as np
 import torch
 
 from layerlens.analysis.parallel import spans
-from layerlens.analysis.seeding import seeded_order
 from layerlens.data.batches import as_input, read_batches
 from layerlens.data.classes import relabel
 from layerlens.data.corruptions import Corruption
-from layerlens.data.images import Preprocessing, decode
+from layerlens.data.images import Preprocessing
 from layerlens.data.loaders import Loader, as_batch, as_source, fingerprints_of
 from layerlens.data.source import Source
 from layerlens.data.splits import first_copies
@@ -27,8 +25,6 @@ from layerlens.extract.feature_store import FeatureStore
 from layerlens.models.signature import Inputs, positional_names
 from layerlens.progress import note, progress
 from layerlens.ranks import Ranks
-
-THUMBNAILS, THUMBNAIL_SIDE = 128, 96
 
 
 class Feed(ABC):
@@ -241,15 +237,3 @@ class LoaderFeed(Feed):
         answers, fingerprints, lengths = map(np.concatenate, columns)
         self.lengths.update(zip(fingerprints.tolist(), lengths.tolist(), strict=True))
         return answers, fingerprints
-
-
-def thumbnails(source: Source, seed: int) -> dict[str, bytes]:
-    """Small PNGs of a seeded few of the images, by sample id."""
-    picked = source.subset(np.sort(seeded_order(source.ids, seed, "thumbnails")[:THUMBNAILS]))
-    encoded = {}
-    for sample_id, record in zip(picked.ids, picked.records(), strict=True):
-        image, file = decode(record, sample_id), io.BytesIO()
-        image.thumbnail((THUMBNAIL_SIDE, THUMBNAIL_SIDE))
-        image.save(file, "PNG", compress_level=1, icc_profile=None)
-        encoded[sample_id] = file.getvalue()
-    return encoded

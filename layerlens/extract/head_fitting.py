@@ -29,6 +29,7 @@ from layerlens.heads.strong_probe import fit_strong
 from layerlens.heads.targets import Targets
 from layerlens.heads.token_probe import fit_tokens
 from layerlens.progress import progress
+from layerlens.ranks import Ranks
 
 # With no more samples than these, a head cannot learn the classes, and maps into the classifier instead.
 FEW_PER_CLASS, MOST_FEW = 10, 10_000
@@ -59,16 +60,7 @@ def fit_exits(
     # Bayesian heads are float64, which MPS lacks.
     device = CPU if job.probe == BAYESIAN else job.staged.device
 
-    def in_turns(what: str, count: int, fit: Callable[[int, Path], None]) -> list[Path]:
-        """Each exit's file, once `fit` has written those that are missing."""
-        files = [store.folder / f"fits-{job.probe}-{fitted_on}" / f"{what}-{at}.safetensors" for at in range(count)]
-        mine = ranks.agree([at for at in range(count) if not files[at].exists()])[ranks.turns]
-        with progress(f"Fitting {what}", len(mine), what) as advance:
-            for at in mine:
-                fit(at, files[at])
-                advance(1)
-        ranks.wait()
-        return files
+    folder = store.folder / f"fits-{job.probe}-{fitted_on}"
 
     def write_head(at: int, path: Path) -> None:
         save_heads([fit_head(job, train, store, teaching, lineup.positions[at])], path, fitted_on)
@@ -79,7 +71,7 @@ def fit_exits(
 
     heads = _stored_heads(file, fitted_on)
     if not ranks.agree(bool(heads)):
-        heads = [load_heads(path)[0][0] for path in in_turns("heads", lineup.probes, write_head)]
+        heads = [load_heads(path)[0][0] for path in in_turns(ranks, folder, "heads", lineup.probes, write_head)]
         heads += map(job.tapped.own_head, lineup.positions[lineup.probes :])
         if ranks.leads:
             save_heads(heads, file, fitted_on)
@@ -88,12 +80,24 @@ def fit_exits(
     posteriors, no_laplace = [], _why_no_laplace(job.probe, heads, train)
     if no_laplace is None:
         stored: list[dict[str, Tensor]] = list(
-            map(read_own_tensors, in_turns("posteriors", lineup.layers, write_posterior))
+            map(read_own_tensors, in_turns(ranks, folder, "posteriors", lineup.layers, write_posterior))
         )
         posteriors = [LastLayer(each["whitener"].to(device), each["factor"]) for each in stored]
         if ranks.leads:
             save_whiteners([posterior.whitener for posterior in posteriors], job.run, job.probe)
     return Fitted(lineup, teaching.fit_to, heads, runs, device, posteriors, no_laplace)
+
+
+def in_turns(ranks: Ranks, folder: Path, what: str, count: int, fit: Callable[[int, Path], None]) -> list[Path]:
+    """Each exit's file, once `fit` has written those that are missing."""
+    files = [folder / f"{what}-{at}.safetensors" for at in range(count)]
+    mine = ranks.agree([at for at in range(count) if not files[at].exists()])[ranks.turns]
+    with progress(f"Fitting {what}", len(mine), what) as advance:
+        for at in mine:
+            fit(at, files[at])
+            advance(1)
+    ranks.wait()
+    return files
 
 
 def _stored_heads(file: Path, fitted_on: str) -> list[Head]:

@@ -13,6 +13,7 @@ from layerlens.files.weights import weights_hash
 from layerlens.models.adapters.base import Adapter
 from layerlens.models.staged import StagedModel
 from layerlens.models.tapped import TappedModel
+from layerlens.tabular.kept import Kept
 
 # Rises whenever the same settings would give other features or splits.
 FORMAT = 2
@@ -35,6 +36,11 @@ class Job:
     precision: str
     batch_size: int
     seed: int
+    kept: Kept
+    folds: int | None
+    previews: bool
+    # The arguments with which `open_data` finds the samples again.
+    read_with: dict[str, Any]
 
     @property
     def staged(self) -> StagedModel:

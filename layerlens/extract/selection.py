@@ -2,16 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 
 from layerlens.analysis.seeding import mix, sample_keys
 from layerlens.data.classes import relabel
 from layerlens.data.corruptions import Corruption
 from layerlens.data.source import Source
-from layerlens.data.splits import Splits, share_of, split, split_around
+from layerlens.data.splits import Splits, share_of, split, split_around, units_in
+from layerlens.errors import LayerlensError
 from layerlens.extract.labelling import Classes
 from layerlens.files.access import digest
+from layerlens.tabular.kept import Kept
+from layerlens.trace.metadata import as_metadata
 from layerlens.training.checkpoints import Checkpoint
 
 
@@ -29,6 +34,11 @@ class Selection:
         splits = (
             split_around(main, test, *checkpoint.known_contents(sources)) if checkpoint else split(main, test, seed)
         )
+        if main.group and (_count_units(splits.held_out) < 2 or (not checkpoint and _count_units(splits.train) < 2)):
+            raise LayerlensError(
+                f"There are too few different `{main.group}` to keep each one whole: "
+                "the training samples need 2, and the held-out samples 2 more, one for `cal` and one for `test`."
+            )
         return cls(splits, ~share_of(splits.held_out, 0.5, seed, "cal"), seed)
 
     def under(self, classes: Classes) -> "Selection":
@@ -48,7 +58,10 @@ class Selection:
     @property
     def traced(self) -> list[Source]:
         held_out, reserve = self.splits.held_out, self.splits.reserve
-        return [held_out, replace(reserve, ids="reserve/" + reserve.ids)] if reserve else [held_out]
+        if not reserve:
+            return [held_out]
+        kept = None if reserve.kept is None else reserve.kept.rename("reserve/{}".format)
+        return [held_out, replace(reserve, ids="reserve/" + reserve.ids, kept=kept)]
 
     @property
     def ids(self) -> np.ndarray:
@@ -65,7 +78,9 @@ class Selection:
     @property
     def hash(self) -> str:
         train = self.splits.train
-        return digest(train.fingerprints, train.labels, train.classes, self.keys(), self.answers, self.ids.tolist())
+        groups = [source.groups.tolist() for source in (train, *self.traced) if source.groups is not None]
+        ids = self.ids.tolist()
+        return digest(train.fingerprints, train.labels, train.classes, self.keys(), self.answers, ids, *groups)
 
     def tested(self, corruption: Corruption | None = None) -> Source:
         """The `test` samples. Corrupted, they are other samples to the cache."""
@@ -80,3 +95,19 @@ class Selection:
         keys = np.concatenate([source.fingerprints for source in self.traced])
         keys[self.split == "test"] = self.tested(corruption).fingerprints
         return keys
+
+
+def _count_units(source: Source) -> int:
+    return int(units_in(source).max(initial=-1)) + 1
+
+
+def sample_fields(sources: Sequence[Source], kept: Kept) -> dict[str, Any]:
+    """The fields of a trace that say which samples it has: those of `sources`, one after another."""
+    ids = np.concatenate([source.ids for source in sources])
+    fields = {"ids": ids, "copies": np.concatenate([source.fingerprints for source in sources])}
+    if not kept:
+        return fields
+    columns = pd.concat([source.kept.loc[source.ids] for source in sources if source.kept is not None])
+    groups = [source.groups for source in sources if source.groups is not None]
+    metadata = as_metadata(kept.metadata(columns.reset_index(drop=True)), ids)
+    return fields | {"groups": np.concatenate(groups) if groups else None, "metadata": metadata}

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -17,12 +18,14 @@ from layerlens.data.source import Source
 from layerlens.data.splits import limited
 from layerlens.devices import CPU
 from layerlens.extract import bookkeeping
-from layerlens.extract.assembly import Assembler
+from layerlens.extract.assembly import Assembler, what_is_kept
 from layerlens.extract.feature_store import FeatureStore
+from layerlens.extract.folds import folds_of, lacks_folds, write_folds
 from layerlens.extract.head_fitting import fit_exits
 from layerlens.extract.job import Job
 from layerlens.extract.labelling import Classes, Labelling, borne_out, settle_classes
 from layerlens.extract.lineup import OWN_EXITS, Lineup
+from layerlens.extract.previews import with_previews
 from layerlens.extract.selection import Selection
 from layerlens.extract.teaching import BOTH, LABELS, Teaching, require_fittable
 from layerlens.files.access import digest
@@ -30,9 +33,9 @@ from layerlens.heads.probes import STRONG
 from layerlens.progress import note
 from layerlens.ranks import Ranks
 from layerlens.trace import BaseTrace, Trace
-from layerlens.trace.folder.manifest import present_manifest
-from layerlens.trace.folder.runs import RunWriter, writing_run
-from layerlens.trace.persistence import write_parts
+from layerlens.trace.folder.manifest import FOLDS, present_manifest
+from layerlens.trace.folder.runs import RunWriter, discard_derived_run, writing_run
+from layerlens.trace.persistence import staged_readings, write_parts
 
 FIRST_SAMPLES, ORDER_SAMPLES = 256, 10_000
 
@@ -42,8 +45,11 @@ def run_steps(job: Job, ranks: Ranks, writer: RunWriter | None) -> None:
     labelling = _labelling(job, job.feed.sources(store))
     samples = Selection.of(labelling.sources, job.adapter.checkpoint, job.seed)
     settings = bookkeeping.settings_of(job, samples)
-    outdated, corruptions = ranks.agree(bookkeeping.what_is_missing(job, writer, settings) if writer else (False, []))
-    if not outdated and not corruptions:
+    if job.folds is not None:
+        folds_of(_labelled_training(samples), job.folds, job.seed)  # A mistake must not wait for the long pass.
+    missing = _what_is_missing(job, writer, samples, settings) if writer else (False, [], False)
+    outdated, corruptions, needs_folds = ranks.agree(missing)
+    if not (outdated or corruptions or needs_folds):
         return
 
     teaching = Teaching.choose(job.fit_to, job.probe, samples.splits.train, has_classifier=bool(labelling.orders))
@@ -68,10 +74,38 @@ def run_steps(job: Job, ranks: Ranks, writer: RunWriter | None) -> None:
         staging = _write_shares(trace, writer, ranks)
         # 4. Time the exits, now that the other ranks are idle, and commit.
         if writer:
-            bookkeeping.commit(job, writer, trace, fitted, staging, settings)
+            bookkeeping.commit(job, writer, _previewed(job, trace, samples, staging), fitted, staging, settings)
+            if isinstance(trace, Trace) and not Trace.open(job.run, present_manifest(job.run)).out_of_fold():
+                discard_derived_run(job.run / FOLDS)
         ranks.wait()
+    if needs_folds:
+        write_folds(job, store, _labelled_training(samples), lineup.positions[: lineup.layers])
     for corruption in corruptions:
         _write_corrupted(assembler, corruption, ranks)
+
+
+def _what_is_missing(
+    job: Job, writer: RunWriter, samples: Selection, settings: dict[str, Any]
+) -> tuple[bool, list[Corruption], bool]:
+    """Whether the trace must be written, which corruptions it lacks, and whether it lacks its folds."""
+    outdated, corruptions = bookkeeping.what_is_missing(job, writer, settings)
+    kept = what_is_kept(job, samples)
+    if writer.present and not outdated and kept != {key: writer.present["provenance"].get(key) for key in kept}:
+        writer.require_replaceable()
+        outdated, corruptions = True, job.corruptions
+    return outdated, corruptions, bool(job.folds) if outdated else lacks_folds(job)
+
+
+def _labelled_training(samples: Selection) -> Source:
+    return samples.splits.train.subset(samples.splits.train.labelled)
+
+
+def _previewed(job: Job, trace: BaseTrace, samples: Selection, staging: Path) -> BaseTrace:
+    """Which samples deserve a picture is only known once their logits have been written."""
+    if not job.previews or not isinstance(trace, Trace):
+        return trace
+    readings = staged_readings(trace, staging)
+    return with_previews(replace(trace, known_readings=lambda split: readings.take(trace.rows(split))), samples.traced)
 
 
 def _labelling(job: Job, sources: Sequence[Source]) -> Labelling:

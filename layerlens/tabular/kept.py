@@ -78,4 +78,5 @@ def as_numbers_if_all_are(column: pd.Series) -> pd.Series:
     if not all(QUANTITY.fullmatch(text) or is_missing(text) for text in texts):
         return column
     numbers = np.array([np.nan if is_missing(text) else float(text) for text in texts])
-    return pd.Series(numbers[places]).convert_dtypes(convert_floating=False)
+    are_whole = all(text.removeprefix("-").isdecimal() or is_missing(text) for text in texts)
+    return pd.Series(numbers[places], dtype="Int64" if are_whole else float)

@@ -9,7 +9,7 @@ import pyarrow as pa
 
 from layerlens.files.access import write_parquet
 from layerlens.files.arrays import read_arrays, write_arrays
-from layerlens.trace.folder.manifest import LAPLACE, THUMBNAILS, read_part
+from layerlens.trace.folder.manifest import EXCERPTS, LAPLACE, THUMBNAILS, read_part
 
 
 @dataclass(frozen=True)
@@ -41,3 +41,11 @@ def write_thumbnails(images: dict[str, bytes], run: Path) -> None:
 
 def read_thumbnails(run: Path, manifest: dict[str, Any]) -> dict[str, bytes]:
     return dict(zip(*read_part(run, manifest, THUMBNAILS).to_pydict().values(), strict=True))
+
+
+def write_excerpts(texts: dict[str, str], run: Path) -> None:
+    write_parquet(pa.table({"sample_id": list(texts), "text": list(texts.values())}), run / EXCERPTS)
+
+
+def read_excerpts(run: Path, manifest: dict[str, Any]) -> dict[str, str]:
+    return dict(zip(*read_part(run, manifest, EXCERPTS).to_pydict().values(), strict=True))

@@ -159,8 +159,8 @@ class BaseTrace(ABC):
         if self.metadata is not None:
             samples = with_metadata(samples, self.metadata)
             content.append(self.metadata.to_csv(index=False, lineterminator="\n"))
-        if self.copies is not None and pd.Index(self.copies).has_duplicates:
-            samples = samples.append_column("content", pa.array(units_of(len(self), self.copies)))
+        if self.copies is not None and not np.array_equal(self.copies, np.arange(len(self))):
+            samples = samples.append_column("content", pa.array(self.copies))
         write_parquet(samples, folder / SAMPLES)
         described, checksum = self._write_outputs(folder)
         crcs = described.pop("crcs", {})

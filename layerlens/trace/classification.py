@@ -10,11 +10,11 @@ import numpy as np
 import pyarrow as pa
 
 from layerlens.analysis.softmax import Readings
-from layerlens.trace.attachments import Baseline, Posterior
+from layerlens.trace.attachments import Baseline, Posterior, write_excerpts
 from layerlens.trace.construction import logit_fields, prediction_fields
 from layerlens.trace.copies import find_copies
 from layerlens.trace.folder.logits import blocks_at
-from layerlens.trace.folder.manifest import MANIFEST, SAMPLES, present_manifest, read_part
+from layerlens.trace.folder.manifest import FOLDS, MANIFEST, SAMPLES, present_manifest, read_part
 from layerlens.trace.folder.predictions import tidy
 from layerlens.trace.outputs import Order
 from layerlens.trace.persistence import stored_outputs, write_outputs
@@ -32,6 +32,9 @@ class Trace(TransformableTrace):
     """
 
     TASK = "classification"
+
+    # The start of a few samples' texts, by id, as `thumbnails` has a few pictures.
+    excerpts: Callable[[], dict[str, str]] | None = None
 
     @classmethod
     def from_logits(
@@ -148,6 +151,18 @@ class Trace(TransformableTrace):
         traces = {run.name: self.cached(run, partial(Trace.open, run, present_manifest(run))) for run in runs}
         return {name: trace for name, trace in traces.items() if trace.provenance["clean_trace"] == self.id}
 
+    def out_of_fold(self) -> "Trace | None":
+        """The training samples, as seen by probes that were fitted without them, if `extract --folds` has run.
+
+        That trace has no logits. It calls all its samples `test`, since none of them fitted its own probes.
+        """
+        if self.path is None or not (self.path / FOLDS / MANIFEST).exists():
+            return None
+        manifest = present_manifest(self.path / FOLDS)
+        if manifest["provenance"].get("clean_trace") != self.id:
+            return None
+        return self.cached((FOLDS, manifest["id"]), partial(Trace.open, self.path / FOLDS, manifest))
+
     def _copies(self) -> np.ndarray:
         """Where nobody has looked for them, as in a run of version 1, the readings show which logits to compare."""
         if self.copies is not None:
@@ -182,6 +197,7 @@ class Trace(TransformableTrace):
             "posterior": self.posterior and posterior,
             "transform": self.transform and transform,
             "thumbnails": self.thumbnails and partial(_among, self.thumbnails, set(self.ids[rows].tolist())),
+            "excerpts": self.excerpts and partial(_among, self.excerpts, set(self.ids[rows].tolist())),
             "known_readings": readings,
         }
 
@@ -196,7 +212,11 @@ class Trace(TransformableTrace):
 
     def _write_outputs(self, folder: Path) -> tuple[dict[str, Any], str]:
         is_read = self.known_readings is not None or ("readings", "test") in self._cache
-        return write_outputs(self, self._key_columns(), self.readings() if is_read else None, folder)
+        described, checksum = write_outputs(self, self._key_columns(), self.readings() if is_read else None, folder)
+        if self.excerpts:
+            write_excerpts(self.excerpts(), folder)
+            described["has_excerpts"] = True
+        return described, checksum
 
     @classmethod
     def open(cls, run: Path, manifest: dict[str, Any]) -> Self:
@@ -205,5 +225,5 @@ class Trace(TransformableTrace):
         return cls(**fields, **stored_outputs(run, manifest, samples, fields["split"]))
 
 
-def _among(read: Callable[[], dict[str, bytes]], ids: set[str]) -> dict[str, bytes]:
-    return {name: png for name, png in read().items() if name in ids}
+def _among(read: Callable[[], dict[str, Any]], ids: set[str]) -> dict[str, Any]:
+    return {name: preview for name, preview in read().items() if name in ids}

@@ -14,7 +14,7 @@ from layerlens.analysis.softmax import Readings, read_softmax
 from layerlens.errors import LayerlensError
 from layerlens.files.access import digest
 from layerlens.files.arrays import read_arrays, write_arrays
-from layerlens.trace.attachments import Baseline, Posterior, read_thumbnails, write_thumbnails
+from layerlens.trace.attachments import Baseline, Posterior, read_excerpts, read_thumbnails, write_thumbnails
 from layerlens.trace.blockwise import BlockwiseTrace
 from layerlens.trace.folder.logits import Block, open_logits, parts_of, write_logits
 from layerlens.trace.folder.manifest import present_manifest
@@ -55,15 +55,23 @@ def _is_written(part: Path) -> bool:
     return part.exists() and _receipt(part).exists()
 
 
+def staged_readings(trace: BlockwiseTrace, folder: Path) -> Readings:
+    """Those that `write_parts` has computed."""
+    readings = Readings.empty(len(trace.layers), len(trace))
+    for name, blocks in parts_of(trace.blocks).items():
+        receipt = read_arrays(_receipt(folder / name))
+        del receipt["checksums"]
+        readings.assign(np.s_[:, np.concatenate([block.rows for block in blocks])], Readings(**receipt))
+    return readings
+
+
 def write_outputs(
     trace: BlockwiseTrace, keys: pa.Table, known: Readings | None, folder: Path
 ) -> tuple[dict[str, Any], str]:
     write_parts(trace, folder, known)
-    readings, checksums = known or Readings.empty(len(trace.layers), len(trace)), {}
-    for name, blocks in (logits := parts_of(trace.blocks)).items():
-        receipt = read_arrays(_receipt(folder / name))
-        checksums[name] = receipt.pop("checksums").tolist()
-        readings.assign(np.s_[:, np.concatenate([block.rows for block in blocks])], Readings(**receipt))
+    logits = parts_of(trace.blocks)
+    readings = known if known and not logits else staged_readings(trace, folder)
+    checksums = {name: read_arrays(_receipt(folder / name))["checksums"].tolist() for name in logits}
     parts = {"logits": list(logits)}
     parts["predictions"] = write_predictions(folder, keys, readings._asdict())
     if trace.posterior:
@@ -93,5 +101,6 @@ def stored_outputs(run: Path, manifest: dict[str, Any], samples: pa.Table, split
         "baseline": Baseline(*baseline) if baseline else None,
         "posterior": partial(Posterior.read, run) if manifest["has_posterior"] else None,
         "thumbnails": partial(read_thumbnails, run, manifest) if manifest["has_thumbnails"] else None,
+        "excerpts": partial(read_excerpts, run, manifest) if manifest.get("has_excerpts") else None,
         "known_readings": readings,
     }

@@ -16,7 +16,10 @@ MANIFEST = "manifest.json"
 UNFINISHED = "unfinished.json"
 SAMPLES = "samples.parquet"
 THUMBNAILS = "thumbnails.parquet"
+EXCERPTS = "excerpts.parquet"
 LAPLACE = "laplace.safetensors"
+# The folder, within a run, of the training samples' trace.
+FOLDS = "folds"
 # The columns that identify a row of predictions or logits.
 KEYS = ["sample_id", "layer"]
 
@@ -46,6 +49,7 @@ def present_manifest(run: Path) -> dict[str, Any]:
 def listed_files(manifest: dict[str, Any]) -> set[str]:
     """The files of a trace, by their paths in the run."""
     optional = {THUMBNAILS: manifest.get("has_thumbnails"), LAPLACE: manifest.get("has_posterior")}
+    optional[EXCERPTS] = manifest.get("has_excerpts")
     parts = [name for names in manifest["parts"].values() for name in names]
     return {SAMPLES, *parts, *(name for name, is_there in optional.items() if is_there)}
 

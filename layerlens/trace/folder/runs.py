@@ -14,6 +14,7 @@ from layerlens.files.access import Damaged, discard_half_written, in_the_way, wr
 from layerlens.trace.folder.derived import discard_results_of_trace, locked, require_discardable_reports
 from layerlens.trace.folder.latency import LATENCY, latency_rows
 from layerlens.trace.folder.manifest import (
+    EXCERPTS,
     FORMAT,
     LAPLACE,
     MANIFEST,
@@ -35,6 +36,7 @@ TRACE_FILES = (
     f"logits/cal-{NUMBERED}",
     f"logits/test-{NUMBERED}",
     THUMBNAILS,
+    EXCERPTS,
     LAPLACE,
 )
 RESERVED = (MANIFEST, "features", "heads", "corrupted", *TRACE_FILES)
@@ -146,6 +148,14 @@ def writing_run(run: Path, command: str, overwrite: bool) -> Iterator[RunWriter]
                 _tidy_if_complete(run)
             raise
         _tidy_if_complete(run)
+
+
+def discard_derived_run(run: Path) -> None:
+    """Delete the trace in `run`, if it was derived from another trace. Any other file there stays."""
+    with suppress(LayerlensError):
+        manifest = present_manifest(run)
+        for name in (*listed_files(manifest), MANIFEST) if "clean_trace" in manifest["provenance"] else ():
+            (run / name).unlink(missing_ok=True)
 
 
 def _require_only_listed_files(run: Path, manifest: dict[str, Any] | None) -> None:
