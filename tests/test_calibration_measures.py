@@ -131,6 +131,11 @@ def test_the_bootstrap_follows_its_seed_and_not_the_order_of_rows():
     assert Bootstrap(ids, units, seed=1).interval(values) != interval
 
 
+def test_a_few_samples_without_a_mistake_prove_nothing():
+    assert estimate_ece([0.95] * 20, [1] * 20).low == 0
+    assert estimate_ece([1.0] * 20, [1] * 20).high == pytest.approx(0.15)
+
+
 def test_one_group_has_no_interval_and_no_floor():
     estimate = estimate_ece([0.9, 0.6, 0.9], [1, 0, 0], groups=["a"] * 3)
     assert estimate.ece == pytest.approx(1.4 / 3)

@@ -67,6 +67,8 @@ def estimate_binned(
         ungrouped = bootstrap.ungrouped.errors(residual, index, bins)
         noise, independent_noise = (percentiles(np.abs(each).sum(axis=0), 95)[0] for each in (errors, ungrouped))
         floor *= np.maximum(noise / max(independent_noise, 1e-12), 1)
+    # Resamples cannot vary in a bin with no mistake. The floor knows better, and so does the rule of three.
+    low, high = 0 if ece <= floor else low, np.maximum(high, 3 / bootstrap.units)
     return EceEstimate(ece, float(np.clip(low, 0, ece)), float(np.clip(high, ece, 1)), float(floor))
 
 
