@@ -13,9 +13,10 @@ from layerlens.tables.corruption import robustness, robustness_decisions, robust
 from layerlens.tables.coverage import intervals, sets, sets_by
 from layerlens.tables.exit_outcomes import exits, exits_by, policy_differences
 from layerlens.tables.exit_policies import operating_points, policies
-from layerlens.tables.samples import examples
+from layerlens.tables.samples import examples, ranking, samples
 from layerlens.tables.saving import analyze, compare
 from layerlens.tables.selective import risk_coverage, selective
+from layerlens.tables.suspects import suspects
 from layerlens.tables.target_sweep import targets
 from layerlens.tables.timeline import (
     decision_classes,
@@ -57,14 +58,17 @@ __all__ = [
     "operating_points",
     "policies",
     "policy_differences",
+    "ranking",
     "reliability",
     "risk_coverage",
     "robustness",
     "robustness_decisions",
     "robustness_policies",
+    "samples",
     "selective",
     "sets",
     "sets_by",
+    "suspects",
     "targets",
     "training",
     "trajectories",

@@ -115,7 +115,7 @@ class BlockwiseTrace(BaseTrace):
 
     def read_together(self, transformed: Sequence[Self], split: str) -> None:
         """Compute the readings of several transforms of this trace in one pass over its logits."""
-        unread = [trace for trace in transformed if ("readings", split) not in trace._cache]
+        unread = [trace for trace in transformed if trace.transform and ("readings", split) not in trace._cache]
         functions = [trace.transform for trace in unread if trace.transform]
         for trace, readings in zip(unread, self._read_all(functions, split) if unread else (), strict=True):
             trace._cache["readings", split] = readings
