@@ -5,6 +5,7 @@ from scipy.special import softmax
 from sklearn.linear_model import LogisticRegression
 
 from layerlens.analysis import transforms
+from layerlens.errors import LayerlensError
 from layerlens.heads.features import examples_of
 from layerlens.heads.laplace import fit_laplace
 from layerlens.heads.modules import LinearHead, posterior_variance
@@ -86,3 +87,12 @@ def test_the_laplace_predictive_agrees_with_sampling_the_weights():
     )
     np.testing.assert_allclose(ours[0], sampled, atol=0.006)
     assert np.abs(sampled - softmax(at @ weights.T, axis=1)).max() > 0.05
+
+
+def test_a_diverged_network_gets_a_posterior_and_a_broken_one_is_refused():
+    features = 1e22 * torch.rand(8, 40, generator=torch.Generator().manual_seed(0))
+    layer = fit_laplace(LinearHead(40, 3), [features])
+    assert (posterior_variance(features, layer.whitener) > 0).all()
+    assert posterior_variance(features, layer.whitener).isfinite().all()
+    with pytest.raises(LayerlensError, match="NaN"):
+        fit_laplace(LinearHead(40, 3), [features * torch.nan])

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from layerlens.analysis.parallel import spans
 from layerlens.devices import resident_bytes
+from layerlens.errors import LayerlensError
 from layerlens.heads.targets import Targets
 
 BLOCK_BYTES = 32 << 20
@@ -85,6 +86,9 @@ def usable_scale(spread: Any, mean: Tensor) -> Tensor:
 
 def cholesky(matrix: Tensor, growth: float) -> Tensor:
     """Rounding can leave a direction that the features never take below zero, so the diagonal grows until none is."""
+    if not matrix.isfinite().all():
+        raise LayerlensError("The model gives NaN, infinite or huge values at a tap. Check its weights and inputs.")
     while (result := torch.linalg.cholesky_ex(matrix)).info:
         matrix.diagonal().mul_(growth)
+        growth **= 2
     return result.L

@@ -36,7 +36,9 @@ def fit_laplace(head: Head, training_blocks: Iterable[Tensor]) -> LastLayer:
     for pooled in training_blocks:
         features = head.features(pooled)
         phi, p = pad(features, (0, 1), value=1), linear(features, head.weight, head.bias).softmax(dim=1)
-        of_features += matmul(phi.T, phi).cpu()
+        products = matmul(phi.T, phi).cpu()
+        # A network whose training diverged has features whose squares overflow float32.
+        of_features += products if products.isfinite().all() else phi.cpu().double().T @ phi.cpu().double()
         of_classes += (p.sum(dim=0).diag() - matmul(p.T, p)).cpu()
         count += len(pooled)
 
