@@ -28,7 +28,7 @@ SEEN = "prediction, confidence, entropy, margin, logits and probabilities"
 class Rule:
     """`score` maps readings (exits so far, samples) to scores of the same shape.
 
-    A rule of a policy without a threshold returns booleans. `heads` lists the exits that it evaluates.
+    A rule of a policy without a threshold returns booleans. A plain cut has its one exit in `heads`.
     """
 
     score: Callable[[Evidence], np.ndarray]
@@ -155,6 +155,8 @@ def _own_rules(name: str, function: Callable[[Any], Any], cal: Calibration) -> l
             f"If it is fitted, it returns a function that does. It returned {type(fitted).__name__}."
         )
     rules = [rule if isinstance(rule, Rule) else Rule(rule) for rule in rules]
+    if any(rule.heads is not None and len(rule.heads) != 1 for rule in rules):
+        raise LayerlensError(f"A rule of `{name}` lists several heads. To skip an exit, give it a score of -inf.")
     return [replace(rule, score=partial(checked_scores, name, rule.score)) for rule in rules]
 
 
