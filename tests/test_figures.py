@@ -169,8 +169,15 @@ def test_examples_have_ids_final_predictions_and_labels_and_no_blank_picture(tab
     for ax, (sample_id, rows) in zip(axes, picked.groupby("sample_id", sort=False), strict=True):
         title = ax.get_title("left").splitlines()
         assert (title[0], ax.get_xlabel()) == (f"id {sample_id}", "Layer")
-        assert (title[-1] == f"ends as {rows['class'].iloc[0]}") == rows["correct"].iloc[-1]
+        assert title[-1] == f"ends as {rows['prediction'].iloc[-1]}"
     assert axes[0].get_ylabel() == "Confidence"
+
+
+def test_suspects_are_counted_by_label_and_suggestion():
+    ranked = pd.DataFrame({"label": list("abbab"), "suggested": list("baaab"), "score": [5, 4, 3, 2, 1]})
+    ax = drawn(ll.figures.suspect_pairs, ranked)
+    assert (ticks(ax.yaxis), [bar.get_width() for bar in ax.patches]) == (["b → a", "a → b"], [2, 1])
+    assert "No other class is suggested." in words(drawn(ll.figures.suspect_pairs, ranked.tail(2)))
 
 
 def test_the_frontier_shows_what_matters_and_the_rest_on_request(tables):

@@ -31,9 +31,18 @@ def saved(tmp_path_factory):
 
 def test_every_table_has_a_caption_a_sample_size_and_no_idle_digits(saved):
     tables = every_table(saved)
-    assert {"calibrators", "selective", "policy_differences", "calibration_by", "exits_by", "sets_by"} <= set(tables)
+    assert {
+        "suspects",
+        "calibrators",
+        "selective",
+        "policy_differences",
+        "calibration_by",
+        "exits_by",
+        "sets_by",
+    } <= set(tables)
     for name, table in tables.items():
-        assert r"Measured on 300 test samples.}\label{tab:" + name + "}" in latex(table)
+        size = "The first 20 of 600 labelled samples." if name == "suspects" else "Measured on 300 test samples."
+        assert size + r"}\label{tab:" + name + "}" in latex(table)
         assert markdown(table).startswith(table.caption[:20])
         for heading in {"Accuracy (%)", "ECE (%)", "Coverage (%)", "Agreement (%)"} & set(table.header):
             digits = r"[-+]?\d+(\.\d)?" if heading == "ECE (%)" or name == "policy_differences" else r"\d+"
@@ -44,7 +53,7 @@ def test_the_sample_size_says_how_many_have_labels():
     logits, labels = synthetic_logits(samples=100)
     trace = ll.Trace.from_logits(logits, np.where(np.arange(100) < 40, labels, -1), split=["test"] * 100)
     table = every_table({"layers": ll.tables.layers(trace), "flips": ll.tables.flips(trace)})["accuracy_by_layer"]
-    assert table.note == "Measured on 100 test samples, of which 40 have labels."
+    assert table.sample_size == "Measured on 100 test samples, of which 40 have labels."
 
 
 def test_digits_follow_the_sample_size():

@@ -14,7 +14,7 @@ from layerlens.figures.exit_policies import (
     targets,
 )
 from layerlens.figures.performance import accuracy, agreement, robustness, training
-from layerlens.figures.samples import oracle_map, sample_confidence, sample_timeline
+from layerlens.figures.samples import oracle_map, sample_confidence, sample_timeline, suspect_pairs, suspects
 from layerlens.figures.timeline import (
     cumulative_decisions,
     decision_distribution,
@@ -61,6 +61,8 @@ __all__ = [
     "sets_by",
     "settling",
     "stable_but_wrong",
+    "suspect_pairs",
+    "suspects",
     "target_accuracy",
     "targets",
     "training",

@@ -122,7 +122,7 @@ def exits_by_class(classes: pd.DataFrame, ax: Axes) -> None:
     shown = _worst_hit(classes)
     shares = classes.pivot(index="label", columns="layer", values="share").loc[shown["label"]]
     image = ax.imshow(shares, cmap="Blues", vmin=0, aspect="auto")
-    percent(ax.figure.colorbar(image, ax=ax, label="Share of the class that leaves").ax.yaxis)
+    percent(ax.figure.colorbar(image, ax=ax, label="Share leaving").ax.yaxis)
     name_rows(ax, short_names(shown["class"]), shown["samples"])
     layer_axis(ax, classes)
     ax.set(xlabel="Exit", xlim=(-0.5, shares.shape[1] - 0.5))

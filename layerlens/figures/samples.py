@@ -21,13 +21,14 @@ from layerlens.figures.style import (
     layer_axis,
     legend,
     legend_above,
+    name_rows,
     percent,
     plot,
     rows_with,
 )
 
 PALE = "#E8EEF3"
-MAX_ID, THUMBNAIL_POINTS = 34, 28
+MAX_ID, MAX_PAIRS, THUMBNAIL_POINTS = 34, 10, 28
 
 
 def _one(examples: pd.DataFrame, kind: str, number: int) -> pd.DataFrame:
@@ -45,13 +46,10 @@ def add_thumbnail(rows: pd.DataFrame, ax: Axes) -> None:
         ax.add_artist(AnnotationBbox(image, (1, 1.03), xycoords="axes fraction", box_alignment=(1, 0), pad=0))
 
 
-def _final_class(rows: pd.DataFrame) -> str:
-    last = rows.iloc[-1]
-    if "final_class" in last:
-        return short(last["final_class"])
-    if last["correct"] or last["as_decided"]:
-        return short(last["class" if last["correct"] else "decided_class"])
-    return "a third class"
+def _identity(sample: pd.Series, most: int) -> list[str]:
+    """Lines with a sample's id, and the start of its text if it is one."""
+    text = sample.get("text")
+    return [f"id {short(sample['sample_id'], most)}", *([f"“{short(text, most)}”"] if text else [])]
 
 
 def _confidence_bars(rows: pd.DataFrame, ax: Axes) -> None:
@@ -91,8 +89,8 @@ def sample_confidence(examples: pd.DataFrame, ax: Axes, kind: str = "misleading"
     _confidence_bars(rows, ax)
     layer_axis(ax, rows)
     first = rows.iloc[0]
-    title = f"id {short(first['sample_id'], MAX_ID)}\ntruly {short(first['class'])}; ends as {_final_class(rows)}"
-    ax.set_title(title, parse_math=False)
+    outcome = f"truly {short(first['class'])}; ends as {short(first['final_class'])}"
+    ax.set_title("\n".join([*_identity(first, 2 * MAX_ID), outcome]), parse_math=False)
     legend(ax, loc="upper left", bbox_to_anchor=(1, 1))
 
 
@@ -107,9 +105,36 @@ def sample_timeline(examples: pd.DataFrame, ax: Axes, kind: str = "early-wrong",
     ax.xaxis.grid(False)
     ax.set(xlabel="Layer", ylim=(0, 1.15), yticks=[0, 0.5, 1])
     lines = (
-        f"id {short(first['sample_id'], MAX_ID)}",
+        *_identity(first, MAX_ID),
         f"truly {short(first['class'])}",
         f"settles on {short(first['decided_class'])}",
-        f"ends as {_final_class(rows)}",
+        f"ends as {short(first['final_class'])}",
     )
     ax.set_title("\n".join(lines), parse_math=False, size=7.5)
+
+
+@plot("suspects")
+def suspects(ranked: pd.DataFrame, ax: Axes) -> None:
+    """The evidence against each label, from the most suspect. Where the curve flattens, checking pays less."""
+    # Ranks that are evenly spaced on the axis, so that a million samples draw as quickly as a thousand.
+    ranks = np.unique(np.geomspace(1, len(ranked), 300).round().astype(int))
+    ax.plot(ranks, ranked["score"].iloc[ranks - 1], color=BLUE)
+    ax.set(xscale="log", xlabel=f"Rank, among {len(ranked):,} labelled samples", ylabel="Evidence against the label")
+    ax.xaxis.set_major_formatter("{x:,.0f}")
+    ax.minorticks_off()
+
+
+@plot("suspects")
+def suspect_pairs(ranked: pd.DataFrame, ax: Axes, top: int = 100) -> None:
+    """The commonest pairs of a label and another, suggested class, among the `top` most suspect samples."""
+    worst = ranked.head(top)
+    counts = worst[worst["label"] != worst["suggested"]].groupby(["label", "suggested"]).size()
+    counts = counts.sort_values(ascending=False, kind="stable").head(MAX_PAIRS)
+    if len(counts):
+        places = name_rows(ax, (f"{short(label)} → {short(suggested)}" for label, suggested in counts.index))
+        ax.barh(places, counts, 0.7, color=RED)
+    else:
+        ax.text(0.5, 0.5, "No other class is suggested.", ha="center", transform=ax.transAxes)
+        ax.set_yticks([])
+    ax.xaxis.set_major_locator(MaxNLocator(nbins=5, integer=True))
+    ax.set(xlabel=f"Samples, of the {len(worst):,} most suspect", title="Label → suggested class")

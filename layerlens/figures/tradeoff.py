@@ -38,6 +38,11 @@ ALWAYS_SHOWN = ("static", "confidence", "pcee")
 MEANINGS = {
     "confidence": "leave when confident (confidence)",
     "pcee": "leave when likely to be right (pcee)",
+    "pcee-ws": "likely to be right, smoothed (pcee-ws)",
+    "confidence-scaled": "confident after scaling (confidence-scaled)",
+    "entropy": "leave at low entropy (entropy)",
+    "laplace": "confident under a Bayesian head (laplace)",
+    "budgeted": "a set share leaves at each exit (budgeted)",
     "ensemble": "average the exits so far (ensemble)",
     "hybrid": "leave when confident and stable (hybrid)",
     "stability": "leave when three layers agree (stability)",

@@ -42,12 +42,13 @@ BLANK = Blank("\N{EN DASH}")
 
 @dataclass(frozen=True)
 class Printed:
-    """A table of finished text. `note` follows the caption, and gives the sample size. `name` is its LaTeX label."""
+    """A table of finished text. `note` and `sample_size` are sentences after the caption. `name` labels it."""
 
     header: Sequence[str]
     rows: Sequence[Sequence[str]]
     caption: str = ""
     note: str = ""
+    sample_size: str = ""
     name: str = ""
 
     @property
@@ -59,7 +60,7 @@ class Printed:
 
     @property
     def full_caption(self) -> str:
-        return f"{self.caption} {self.note}".strip()
+        return " ".join(filter(None, (self.caption, self.note, self.sample_size)))
 
 
 def latex(table: Printed) -> str:

@@ -1,6 +1,5 @@
 """Printed tables of accuracy by layer, and of where predictions settle."""
 
-from dataclasses import replace
 
 import pandas as pd
 
@@ -54,9 +53,9 @@ def anchors(layers: pd.DataFrame, _: Tables) -> Printed:
 @paper_table("papers", "Depth of decisions", "decision_summary")
 def decision_depth(summary: pd.DataFrame, _: Tables) -> Printed:
     """The layer, counted from 0, at which a prediction first stands for k + 1 layers, and the shares that do so
-    early, midway, late and never."""
+    early, midway, late and never, where the mean, median and deviation count never as the last layer."""
     rows = summary.assign(late=(summary["late"] - summary["never_stable"]).clip(0))
-    table = printed(
+    return printed(
         rows,
         k=Column("k", "d"),
         mean=Column("Mean", ".1f"),
@@ -65,7 +64,6 @@ def decision_depth(summary: pd.DataFrame, _: Tables) -> Printed:
         **{name: Column(name.capitalize(), SHARE) for name in ("early", "mid", "late")},
         never_stable=Column("Never", SHARE),
     )
-    return replace(table, note="As in the paper, the mean, median and deviation count never as the last layer.")
 
 
 @paper_table("papers", "Stable but wrong", "decision_layers", "sbw")
@@ -95,7 +93,6 @@ def decision_distributions(layers: pd.DataFrame, _: Tables) -> Printed:
 
 @paper_table("papers", "Changes of prediction", "flip_summary")
 def flip_statistics(summary: pd.DataFrame, _: Tables) -> Printed:
-    """How predictions change from layer to layer."""
+    """How predictions change from layer to layer, where what never happens counts as happening at the last."""
     named = summary.assign(metric=summary["metric"].replace(FLIP_NAMES))
-    table = printed(named, metric=Column("Metric"), mean=Column("Mean", ".1f"), median=Column("Median", ".1f"))
-    return replace(table, note="As in the paper, what never happens counts as happening at the last layer.")
+    return printed(named, metric=Column("Metric"), mean=Column("Mean", ".1f"), median=Column("Median", ".1f"))

@@ -49,8 +49,8 @@ class PrintedTables(Catalogue):
             if "labelled" not in frame:
                 frame = frame.assign(labelled=labelled)
             table = entry.make(frame, tables)
-            note = f"{table.note} {_sample_size(frame, everyone, labelled)}".strip()
-            return replace(table, caption=entry.caption, note=note, name=name)
+            size = table.sample_size or _sample_size(frame, everyone, labelled)
+            return replace(table, caption=entry.caption, sample_size=size, name=name)
 
         return make
 

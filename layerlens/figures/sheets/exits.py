@@ -31,8 +31,8 @@ def frontier(figure: Figure, policies: pd.DataFrame, tables: Tables) -> None:
 
 @sheet("exits", "Do policies meet their target?", "targets")
 def target_against_achieved(figure: Figure, targets: pd.DataFrame, _: Tables) -> None:
-    """How far each policy lands from its target on the test split, and at what cost: only the certified one promises
-    to stay above it."""
+    """How far each policy lands from its target on the test split, and at what cost: only the certified one has a
+    promise, which a test split of this size can still miss by chance."""
     each(figure, exit_policies.targets, targets, ("surplus", "cost"), size=(3.6, 3.1))
 
 

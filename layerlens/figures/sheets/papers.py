@@ -99,7 +99,7 @@ def oracle(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
     samples.oracle_map(rows, ax=single(figure))
 
 
-@sheet("papers", "A confident mistake", "examples")
+@sheet("papers", "A confident mistake", "examples", "final_class")
 def sample_confidence(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
     """One sample's confidence at each layer: a confident mistake would make it leave too soon."""
     kind = "misleading" if (rows["kind"] == "misleading").any() else "random"

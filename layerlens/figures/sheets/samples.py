@@ -27,7 +27,16 @@ def decisions_by_class(figure: Figure, classes: pd.DataFrame, _: Tables) -> None
     timeline.decisions_by_class(classes, metric="never_stable", ax=right).set_title("")
 
 
-@sheet("samples", "Samples, layer by layer", "examples")
+@sheet("samples", "Which labels may be wrong?", "suspects")
+def suspects(figure: Figure, ranked: pd.DataFrame, _: Tables) -> None:
+    """How far the most suspect labels stand out from the rest, and the classes that the deeper layers suggest for
+    them most often."""
+    left, right = panels(figure, 2, size=(3.7, 3.0))
+    samples.suspects(ranked, ax=left)
+    samples.suspect_pairs(ranked, ax=right)
+
+
+@sheet("samples", "Samples, layer by layer", "examples", "final_class")
 def examples(figure: Figure, rows: pd.DataFrame, _: Tables) -> None:
     """The confidence at each layer of samples that settle early on a wrong class, then of some that settle late on
     the right one."""
