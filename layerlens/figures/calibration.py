@@ -84,12 +84,10 @@ def reliability(bins: pd.DataFrame, ax: Axes, layer: int | str = -1) -> None:
 @plot("layers")
 def calibration_error(layers: pd.DataFrame, ax: Axes) -> None:
     """The ECE of each layer with its interval, over the noise floor, and what temperature scaling leaves of it."""
-    styles = looks(["temperature"])
     ax.plot(layers["layer"], layers["ece"], marker=marker(layers), color=BLACK, label="as it is")
     band(ax, layers, "ece", BLACK)
     if has_values(layers, "ece_scaled"):
-        style = styles["temperature"] | {"label": "with a temperature"}
-        ax.plot(layers["layer"], layers["ece_scaled"], marker=marker(layers), **style)
+        ax.plot(layers["layer"], layers["ece_scaled"], marker=marker(layers), color=BLUE, label="with a temperature")
     _shade_noise(ax, layers)
     layer_axis(ax, layers)
     _metric_axis(ax, "ece")

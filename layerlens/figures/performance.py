@@ -1,5 +1,7 @@
 """Plots of how well each layer predicts: on clean data, on corrupted data, and during training."""
 
+from typing import Any
+
 import pandas as pd
 from matplotlib import colormaps
 from matplotlib.axes import Axes
@@ -75,7 +77,7 @@ def robustness(changes: pd.DataFrame, ax: Axes, metric: str = "accuracy") -> Non
     """How `accuracy` or `ece` changes by layer under each corruption. Bolder lines are more severe."""
     worst, styles = changes["severity"].max(), looks(changes["corruption"])
     for (kind, severity), rows in changes.groupby(["corruption", "severity"]):
-        style = styles[kind] | {"label": f"{kind} {severity}", "alpha": 0.25 + 0.75 * severity / worst}
+        style: dict[str, Any] = styles[kind] | {"label": f"{kind} {severity}", "alpha": 0.25 + 0.75 * severity / worst}
         ax.plot(rows["layer"], 100 * rows[f"{metric}_change"], lw=0.6 + 1.4 * severity / worst, **style)
     ax.axhline(0, color=GREY, lw=0.8)
     layer_axis(ax, changes)

@@ -133,7 +133,7 @@ def bars(
     left, right = middle - wide / 2, middle + wide / 2
     corners = np.array([(left, low), (left, high), (right, high), (right, low)]).transpose(2, 0, 1)
     drawn = PolyCollection(list(corners[np.isfinite(high)]), linewidths=0, **style)
-    drawn.sticky_edges.y.append(0)  # type: ignore[union-attr]
+    drawn.sticky_edges.y.append(0)
     ax.add_collection(drawn)
     ax.autoscale_view()
 
@@ -214,7 +214,7 @@ def percent(*axes: Any, most: int = 6) -> None:
 
 def labelled_artists(ax: Axes) -> list[Any]:
     """What a legend lists. matplotlib's own list would drop a name that starts with an underscore."""
-    artists = (*ax.lines, *ax.collections, *ax.patches, *ax.containers)
+    artists: tuple[Any, ...] = (*ax.lines, *ax.collections, *ax.patches, *ax.containers)
     return [artist for artist in artists if not UNLABELLED.fullmatch(str(artist.get_label() or ""))]
 
 

@@ -119,31 +119,38 @@ def frontier(
         require_choice("policy", name, known)
         _draw_policy(ax, policies[policies["policy"] == name], y, styles[name], explained=len(shown) <= MOST_INSIDE)
     cuts = policies[policies["policy"] == "static"]
-    marked = _certified_points(certified, cuts, x, y)
-    levels = [*policies.loc[policies["policy"].isin(shown), y], *marked[y]]
+    marked = _certified_points(certified, policies, x, y)
+    curves, must_show = policies.loc[policies["policy"].isin(shown), y], list(marked[y])
     if len(cuts):
-        if y == "agreement":
-            full_model = 1.0
-        elif full_model is None:
-            full_model = marked["full_accuracy"].iloc[0] if has_values(marked, "full_accuracy") else cuts[y].iloc[-1]
-        _mark_full_model(ax, cuts["x"].iloc[-1], full_model)
-        levels.append(full_model)
-    top, bottom = max(levels), min(levels)
+        must_show.append(level := _full_level(cuts, marked, y, full_model))
+        _mark_full_model(ax, cuts["x"].iloc[-1], level)
+    floor = curves.min()
     if len(cuts) and x != "mean_layers":
         # Below the best of the cheapest cuts there is nothing to choose, and it would squeeze the rest.
         floor = cuts.loc[cuts["cost"] <= cuts["cost"].min() + 0.02, y].max()
-        bottom = min([floor, full_model, *marked[y]])
-    span = max(top - bottom, 0.04)
-    ax.set(ylabel=MEASURE_LABELS[y], ylim=(bottom - 0.1 * span, top + 0.22 * span), xlim=(0, None))
-    percent(ax.yaxis)
-    ax.set_yticks(
-        [tick for tick in ax.get_yticks() if max(0, ax.get_ylim()[0]) <= tick <= min(1.001, top + 0.1 * span)]
-    )
+    _measure_axis(ax, y, min([floor, *must_show]), max([curves.max(), *must_show]))
     _mark_certified(ax, marked, x, y)
     if len(shown) <= MOST_INSIDE:
         legend(ax, loc="lower right", frameon=True, edgecolor="none", framealpha=0.85)
     else:
         legend_beside(ax)
+
+
+def _full_level(cuts: pd.DataFrame, certified: pd.DataFrame, y: str, accuracy: float | None) -> float:
+    if y == "agreement":
+        return 1.0
+    if accuracy is not None:
+        return accuracy
+    return certified["full_accuracy"].iloc[0] if has_values(certified, "full_accuracy") else cuts[y].iloc[-1]
+
+
+def _measure_axis(ax: Axes, y: str, bottom: float, top: float) -> None:
+    """Leaves room above the curves, with no ticks in it, for the names of points."""
+    span = max(top - bottom, 0.04)
+    ax.set(ylabel=MEASURE_LABELS[y], ylim=(bottom - 0.1 * span, top + 0.22 * span), xlim=(0, None))
+    percent(ax.yaxis)
+    lowest, highest = max(0, bottom - 0.1 * span), min(1.001, top + 0.1 * span)
+    ax.set_yticks([tick for tick in ax.get_yticks() if lowest <= tick <= highest])
 
 
 def _draw_policy(ax: Axes, rows: pd.DataFrame, y: str, style: dict[str, Any], explained: bool) -> None:
@@ -152,14 +159,15 @@ def _draw_policy(ax: Axes, rows: pd.DataFrame, y: str, style: dict[str, Any], ex
     if not rows["deployable"].all():
         label += " (not deployable)"
     shape = SINGLE_SETTING if len(rows) == 1 else {"marker": marker(rows) if name == "static" else "", "lw": 1.4}
-    ax.plot(rows["x"], rows[y], **style | POINTS.get(name, shape) | {"label": label})
+    style = style | POINTS.get(name, shape) | {"label": label}
+    ax.plot(rows["x"], rows[y], **style)
 
 
-def _certified_points(certified: pd.DataFrame | None, cuts: pd.DataFrame, x: str, y: str) -> pd.DataFrame:
+def _certified_points(certified: pd.DataFrame | None, policies: pd.DataFrame, x: str, y: str) -> pd.DataFrame:
     if certified is None or not has_values(certified, y):
         return pd.DataFrame({"x": [], y: []})
     if x == "macs":
-        return certified.assign(x=certified["cost"] * (cuts["x"] / cuts["cost"]).max())
+        return certified.assign(x=certified["cost"] * (policies["x"] / policies["cost"]).max())
     return certified.assign(x=certified[x])
 
 

@@ -1,6 +1,5 @@
 """Printed tables of accuracy by layer, and of where predictions settle."""
 
-
 import pandas as pd
 
 from layerlens.figures.catalogue import Tables
