@@ -78,6 +78,7 @@ def test_samples_that_never_settle_have_their_own_row(restless):  # noqa: F811
     tables = every_table({name: getattr(ll.tables, name)(restless) for name in ("decision_layers", "decision_summary")})
     wrong = tables["stable_but_wrong"]
     assert (column(wrong, "Name"), column(wrong, "Samples")) == (["L0", "L1", "L2", "never"], ["5", "2", "0", "3"])
+    assert column(wrong, "95% interval")[-1] == "44 to 100"
     assert column(tables["decision_distributions"], "Name")[-1] == "never"
     shares = [column(tables["decision_depth"], f"{band} (%)")[1] for band in ("Early", "Mid", "Late", "Never")]
     assert shares == ["50", "20", "0", "30"]

@@ -27,6 +27,7 @@ LATEX_ESCAPES = str.maketrans(
 NUMBER = re.compile(r"[-+]?[\d,]*\.?\d+%?( ± [\d.]+| to [-+]?[\d.]+)?|")
 # More rows than this would run off a page, so the table is set to break across pages.
 ROWS_ON_A_PAGE = 40
+COMPACT = r"\small\setlength{\tabcolsep}{4pt}\setlength{\belowcaptionskip}{4pt}"
 
 
 class Miss(str):
@@ -78,11 +79,11 @@ def latex(table: Printed) -> str:
     head, body = [r"\toprule", line(table.header), r"\midrule"], [*map(line, table.rows), r"\bottomrule"]
     if len(table.rows) > ROWS_ON_A_PAGE:
         packages = "booktabs,longtable,xcolor"
-        opening = [r"{\small", rf"\begin{{longtable}}{{{columns}}}", caption + r" \\"]
+        opening = ["{" + COMPACT, rf"\begin{{longtable}}{{{columns}}}", caption + r" \\"]
         lines = [*opening, *head, r"\endfirsthead", *head, r"\endhead", *body, r"\end{longtable}}"]
     else:
         packages = "booktabs,xcolor"
-        opening = [r"\begin{table}[htbp]", r"\centering\small", caption, rf"\begin{{tabular}}{{{columns}}}"]
+        opening = [r"\begin{table}[htbp]", r"\centering" + COMPACT, caption, rf"\begin{{tabular}}{{{columns}}}"]
         lines = [*opening, *head, *body, r"\end{tabular}", r"\end{table}"]
     return "\n".join([rf"% Needs \usepackage{{{packages}}}", *lines, ""])
 

@@ -66,13 +66,15 @@ def decision_depth(summary: pd.DataFrame, _: Tables) -> Printed:
 
 
 @paper_table("papers", "Stable but wrong", "decision_layers", "sbw")
-def stable_but_wrong(layers: pd.DataFrame, _: Tables) -> Printed:
+def stable_but_wrong(layers: pd.DataFrame, tables: Tables) -> Printed:
     """The share of wrong predictions (SBW) among those that settle at each layer, by standing for three, and among
     those that never do."""
     rows = _ending_in_never(layers)
-    rows = rows.assign(
-        samples=rows["count"], sbw_low=rows.get("settled_wrong_low"), sbw_high=rows.get("settled_wrong_high")
-    )
+    rows["samples"] = rows["count"]
+    if "settled_wrong_low" in rows and "decision_summary" in tables:
+        never = tables["decision_summary"].query("k == 2").iloc[0]
+        for end in ("low", "high"):
+            rows[f"sbw_{end}"] = [*rows[f"settled_wrong_{end}"].iloc[:-1], never[f"never_wrong_{end}"]]
     return printed(rows, **LAYER, **SAMPLES, sbw=Column("SBW", SHARE, interval=True))
 
 
