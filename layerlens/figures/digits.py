@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from layerlens.report.wording import percent
+
 # Formats whose digits follow the sample size: a share in points, a small gap between two shares of the same samples,
 # such a gap with its sign, and a score near 1.
 SHARE, GAP, CHANGE, SCORE = "%", "gap%", "+%", "score"
@@ -34,13 +36,11 @@ def number(value: Any, spec: str, samples: float | None = None) -> str:
 
 
 def beside_target(share: float, target: float, samples: float | None = None) -> str:
-    """A share in points, with the further digits that it takes to read as on its own side of the target.
+    """A share in points, with the further digits that it takes to show that it misses the target.
 
     >>> beside_target(0.5998, 0.6), beside_target(0.6002, 0.6)
     ('59.98', '60.0')
     """
-    for places in range(decimals(samples), 8):
-        text = f"{100 * share:.{places}f}"
-        if (float(text) >= round(100 * target, 9)) == (share >= target):
-            break
-    return text
+    text = number(share, SHARE, samples)
+    hides_a_miss = share < target and float(text) >= round(100 * target, 9)
+    return percent(share, target).removesuffix("%") if hides_a_miss else text

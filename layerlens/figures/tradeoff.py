@@ -120,7 +120,10 @@ def frontier(
         _draw_policy(ax, policies[policies["policy"] == name], y, styles[name], explained=len(shown) <= MOST_INSIDE)
     cuts = policies[policies["policy"] == "static"]
     marked = _certified_points(certified, policies, x, y)
-    curves, must_show = policies.loc[policies["policy"].isin(shown), y], list(marked[y])
+    curves, must_show = (
+        policies.loc[policies["policy"].isin(shown), y],
+        [*marked[y], *marked.get(f"{y}_high", pd.Series()).dropna()],
+    )
     if len(cuts):
         must_show.append(level := _full_level(cuts, marked, y, full_model))
         _mark_full_model(ax, cuts["x"].iloc[-1], level)

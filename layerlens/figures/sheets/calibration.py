@@ -23,14 +23,14 @@ def model_reliability(figure: Figure, bins: pd.DataFrame, tables: Tables) -> Non
     is_probe = "baseline" in tables and not np.isclose(tables["baseline"]["ece"].iloc[0], last["ece"], atol=1e-4)
     what = f"{'The last probe' if is_probe else 'The last layer'} ({short(last['name'])})"
     lines = [f"{what}, on {bins.loc[bins['layer'] == last['layer'], 'count'].sum():,} samples"]
-    lines.append(f"Calibration error (ECE): {last['ece']:.1%}")
+    lines.append(f"Calibration error (ECE) {last['ece']:.1%}")
     if pd.notna(last.get("ece_floor")):
-        lines[-1] += f"; noise alone gives up to {last['ece_floor']:.1%}"
+        lines[-1] += f", noise floor {last['ece_floor']:.1%}"
     if is_probe:
         lines.append(f"The model's own classifier, not drawn: {tables['baseline']['ece'].iloc[0]:.1%}")
     ax.set_title("\n".join(lines), size=9)
-    ax.text(0.62, 0.36, "overconfident", color=GREY, style="italic", size=8, ha="center")
-    ax.text(0.33, 0.66, "underconfident", color=GREY, style="italic", size=8, ha="center")
+    ax.text(0.72, 0.44, "overconfident", color=GREY, style="italic", size=8, ha="center")
+    ax.text(0.18, 0.72, "underconfident", color=GREY, style="italic", size=8, ha="center")
 
 
 @sheet("calibration", "Which fix is best?", "calibration")
