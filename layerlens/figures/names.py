@@ -47,8 +47,12 @@ def short_names(names: Iterable[str], most: int = MAX_NAME) -> list[str]:
     return [f"{short(name, most)} ({numbers[name]})" for name in names]
 
 
-def choose_fonts(drawing: Artist) -> None:
-    """Give each text installed fonts for the characters that ours lacks, such as Chinese, Japanese and Korean."""
+def choose_fonts(drawing: Artist) -> bool:
+    """Give each text installed fonts for the characters that ours lacks, such as Chinese, Japanese and Korean.
+
+    Returns whether any text needed one.
+    """
+    is_needed = False
     for text in drawing.findobj(Text):
         if text.get_text().isascii():
             continue
@@ -56,6 +60,8 @@ def choose_fonts(drawing: Artist) -> None:
         fallbacks = [family for family in families.values() if family and family != OUR_FONT]
         if fallbacks:
             text.set_fontfamily(list(dict.fromkeys([*text.get_fontfamily(), *fallbacks])))
+            is_needed = True
+    return is_needed
 
 
 def _drawable(name: str) -> str:

@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import pandas as pd
+from matplotlib import rcParams
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 
@@ -16,7 +17,10 @@ class Sheets(Catalogue):
     def finished(self, name: str, entry: Entry) -> Callable[..., None]:
         def draw(figure: Figure, frame: pd.DataFrame, tables: Tables) -> None:
             entry.make(figure, frame, tables)
-            choose_fonts(figure)
+            if choose_fonts(figure):
+                # Most such fonts are not TrueType, and would be embedded as if they were. This lasts for the
+                # `styled()` block in which the figure is drawn and saved.
+                rcParams["pdf.fonttype"] = 3
 
         return draw
 
