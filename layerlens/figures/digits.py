@@ -32,7 +32,7 @@ def number(value: Any, spec: str, samples: float | None = None) -> str:
         return format(100 * value, f"{'+' if spec == CHANGE else ''}z.{places}f")
     if spec == SHARE:
         return f"{100 * value:z.{places}f}"
-    return value if spec == "s" else format(value, spec).rstrip("%.")
+    return str(value) if spec == "s" else format(value, spec).rstrip("%.")
 
 
 def beside_target(share: float, target: float, samples: float | None = None) -> str:
