@@ -192,9 +192,9 @@ def test_the_frontier_shows_what_matters_and_the_rest_on_request(tables):
         f"certified policy\n{point.accuracy:.1%} for {point.cost:.0%} of the compute": (point.cost, point.accuracy),
     }
     assert len(lines(drawn(ll.figures.frontier, policies, names="all"))) == policies["policy"].nunique()
-    assert list(lines(drawn(ll.figures.frontier, policies, names=["entropy"]))) == ["entropy"]
+    assert list(lines(drawn(ll.figures.frontier, policies, names=["entropy"]))) == ["leave at low entropy (entropy)"]
     better = policies.assign(accuracy=policies["accuracy"] + 0.5 * (policies["policy"] == "entropy"))
-    assert "entropy" in lines(drawn(ll.figures.frontier, better))
+    assert "leave at low entropy (entropy)" in lines(drawn(ll.figures.frontier, better))
     with pytest.raises(ll.LayerlensError, match="Unknown policy 'entopy'"):
         drawn(ll.figures.frontier, policies, names=["entopy"])
 
