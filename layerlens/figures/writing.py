@@ -160,7 +160,7 @@ def _for_page(name: str, entry: Entry, table: Printed) -> PrintedTable:
     cells = ((row, column, cell) for row, line in enumerate(table.rows) for column, cell in enumerate(line))
     misses = frozenset((row, column) for row, column, cell in cells if isinstance(cell, Miss))
     return PrintedTable(
-        name, entry.question, entry.title, entry.caption, table.header, table.rows, table.numeric, misses
+        name, entry.question, entry.title, table.full_caption, table.header, table.rows, table.numeric, misses
     )
 
 

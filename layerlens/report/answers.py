@@ -64,4 +64,6 @@ def next_steps(results: Results) -> dict[str, str]:
             steps[results.command("bench", "DATA")] = "measures the speed-up on your data"
     elif (row := recommended(results)) is not None:
         steps[plan_command(results, row)] = "makes the policy above"
+    if "samples" in tables and not results.on:
+        steps[results.command("samples", "-o samples.html")] = "shows the samples to look at"
     return steps

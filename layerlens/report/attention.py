@@ -11,6 +11,7 @@ from layerlens.report.results import Results, Tables
 from layerlens.report.verdicts import CLASSES_NAMED, class_losses
 from layerlens.report.wording import in_words, percent, share
 from layerlens.tables.measures import has_values, measure_in
+from layerlens.tables.suspects import worst_first
 from layerlens.trace.folder.latency import CERTIFIED
 
 # What a 95% interval leaves out on each side.
@@ -91,10 +92,27 @@ def _breakdowns(tables: Tables) -> Iterator[str]:
     yield from (f"By {column}, {'; '.join(found)}." for column, found in clauses.items() if found)
 
 
-def what_needs_a_look(results: Results) -> Iterator[str]:
-    if results.is_at_chance:
-        yield "All of them: compare a few samples' labels with the predictions, as the warning says."
+def _single_samples(tables: Tables) -> Iterator[str]:
+    if (samples := tables.get("samples")) is None or samples.empty:
         return
-    yield from _weakest_classes(results.tables)
-    yield from class_losses(results.tables)
-    yield from _breakdowns(results.tables)
+    if not has_values(samples, "label"):
+        row = worst_first(samples, "unsure").iloc[0]
+        yield f"It is least sure of sample {row['sample_id']}: '{row['prediction']}' at {percent(row['confidence'])}."
+    elif (row := worst_first(samples, "suspect").iloc[0])["label"] != row["suggested"]:
+        yield (
+            f"The label to check first is that of sample {row['sample_id']}: '{row['label']}', where the model "
+            f"suggests '{row['suggested']}'."
+        )
+
+
+def what_needs_a_look(results: Results) -> Iterator[str]:
+    tables = results.tables
+    if results.is_at_chance:
+        yield "All of them: compare a few samples' labels with their predictions, to find the cause of the warning."
+        return
+    if not results.has_labels and "decisions" in tables:
+        yield "Without labels, only the model's own doubts can point to samples."
+    yield from _weakest_classes(tables)
+    yield from class_losses(tables)
+    yield from _single_samples(tables)
+    yield from _breakdowns(tables)

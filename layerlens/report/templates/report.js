@@ -13,7 +13,7 @@ function driveSlider(slider) {
 }
 
 function driveSamples(list) {
-  const PAGE = Number(list.dataset.page);
+  const PAGE = 8;
   const body = list.querySelector("tbody");
   const rows = [...body.rows];
   const headings = [...list.querySelectorAll("th")];
@@ -23,12 +23,13 @@ function driveSamples(list) {
 
   function compare(first, second, column) {
     const [a, b] = [first.cells[column], second.cells[column]];
-    const isNumber = "value" in a.dataset && "value" in b.dataset;
+    const isNumber = "value" in a.dataset;
     return isNumber ? a.dataset.value - b.dataset.value : collator.compare(a.textContent, b.textContent);
   }
   function show() {
     const [column, direction] = order.value.split(" ");
-    const chosen = rows.filter(row => row.dataset.kind === kind.value);
+    const chosen = rows.filter(row => kind.value in row.dataset);
+    chosen.sort((a, b) => a.dataset[kind.value] - b.dataset[kind.value]);
     if (column) chosen.sort((a, b) => (direction === "ascending" ? 1 : -1) * compare(a, b, column));
     headings.forEach((heading, place) => heading.setAttribute("aria-sort", String(place) === column ? direction : "none"));
     rows.forEach(row => (row.hidden = true));
