@@ -6,8 +6,10 @@ import numpy as np
 import pytest
 from hypothesis import settings
 from samples import synthetic_logits, write_images
+from typer.testing import CliRunner
 
 import layerlens as ll
+from layerlens.cli import app
 
 matplotlib.use("agg")
 settings.register_profile("quick", derandomize=True, max_examples=30, deadline=None, database=None)
@@ -38,3 +40,10 @@ def images(tmp_path_factory):
     write_images(folder / "train", ["cat", "dog", "eel"], 30, np.random.default_rng(0))
     write_images(folder / "test", ["cat", "dog", "eel"], 20, np.random.default_rng(1))
     return folder
+
+
+@pytest.fixture(scope="session")
+def demo(tmp_path_factory):
+    """The run that `layerlens demo` makes, and what it prints. Tests only read it."""
+    run = tmp_path_factory.mktemp("demo") / "demo"
+    return run, CliRunner().invoke(app, ["demo", "-o", str(run)], catch_exceptions=False).stdout

@@ -1,13 +1,18 @@
 import json
+import re
 import subprocess
 import sys
+from unittest import mock
 
 import numpy as np
 import pandas as pd
 import pytest
 from samples import synthetic_logits
 
+import layerlens as ll
 from layerlens.cli import main
+from layerlens.figures import writing
+from layerlens.figures.catalogue import Catalogue
 
 MODEL = """
 from torch import nn
@@ -38,10 +43,30 @@ def run(monkeypatch, capsys, tmp_path):
     return call
 
 
-def test_demo(run, tmp_path):
-    assert "2. Where does it decide?" in run("demo -o out")
-    assert pd.read_parquet("out/tables/layers.parquet")["accuracy"].iloc[-1] > 0.9
-    assert (tmp_path / "out/figures/reliability.png").exists()
+def test_demo(demo):
+    folder, printed = demo
+    assert re.findall(r"^\d\. .*|^Next$", printed, re.MULTILINE) == [
+        "1. Is my model calibrated?",
+        "2. Where does it decide?",
+        "3. What would exiting early save?",
+        "4. Which classes and samples need a look?",
+        "Next",
+    ]
+    assert printed.endswith(f"{folder / 'figures/report.html'}\n")
+    assert pd.read_parquet(folder / "tables/layers.parquet")["accuracy"].iloc[-1] > 0.9
+    assert (folder / "figures/reliability.png").exists()
+
+
+def test_results_by_a_column_and_a_report_without_it(run, tmp_path):
+    logits, labels = synthetic_logits()
+    metadata = pd.DataFrame({"site": np.where(labels < 3, "Aberdeen", "Zürich")})
+    ll.Trace.from_logits(logits, labels, metadata=metadata).save("out")
+    assert "By site, the share that never settles" in " ".join(run("analyze out --only decisions --by site").split())
+    assert "It has: class, prediction, site" in run("analyze out --by sight", fails=True)
+    for option, is_shown in (("", True), ("--no-samples", False)):
+        with mock.patch.object(writing, "SHEETS", Catalogue()):
+            run(f"figures out {option}")
+        assert ("Aberdeen" in (tmp_path / "out/figures/report.html").read_text()) == is_shown
 
 
 def test_a_users_own_model(run, images):
@@ -78,7 +103,10 @@ def test_several_runs_and_their_sets(run, tmp_path):
     run("import fewer.npz -o elsewhere/fewer")
     assert "different samples" in run("analyze elsewhere/fewer runs/net-0 --only calibration")
     assert pd.read_parquet("runs/comparison/tables/compare_layers.parquet")["runs"].tolist() == [2] * 5
-    run("figures runs/comparison runs/net-1 runs/net-0 -o pictures")
+    compared = Catalogue({name: sheet for name, sheet in writing.SHEETS.items() if name == "error_against_macs"})
+    with mock.patch.object(writing, "SHEETS", compared):
+        run("figures runs/comparison runs/net-1 runs/net-0 -o pictures --format png")
+    assert "<dd>net-1, net-0</dd>" in (tmp_path / "pictures/comparison/report.html").read_text()
     assert (tmp_path / "pictures/comparison/error_against_macs.png").exists()
     run("analyze runs/net-0 --on product --product-weights 1 --only policies")
     assert "pcee" in set(pd.read_parquet("runs/net-0/tables/product/policies.parquet")["policy"])
@@ -119,13 +147,14 @@ def test_a_mistake_gets_one_message(run, images, line, message):
     [
         ("--help", "numpy torch"),
         ("analyze out", "torch matplotlib"),
-        ("figures out", "torch"),
+        ("figures out --format png", "torch"),
         ("plan out --budget 0.5", "torch matplotlib"),
     ],
 )
 def test_heavy_libraries_load_only_where_they_are_needed(run, line, unwanted):
     run("import 0.npz -o out")
-    run("analyze out --only calibration")
+    if line.startswith("figures"):
+        run("analyze out --only anytime")
     command = [sys.executable, "-X", "importtime", "-m", "layerlens", *line.split()]
     imported = {
         row.rpartition("|")[2].strip()

@@ -80,7 +80,8 @@ def certificate(tables: Tables) -> Iterator[str]:
     yield row["promise"]
     yield from on_test(row)
     if row["cost_unit"] == "seconds" and row["planned_cost"] <= 1 - WORTHWHILE:
-        yield f"It runs {percent(row['cost'])} of the multiply-adds."
+        batches = f" The time is for batches of {row['batch_size']:.0f}." if pd.notna(row.get("batch_size")) else ""
+        yield f"It runs {percent(row['cost'])} of the multiply-adds.{batches}"
     yield from _plain_cut(row, tables["certified_exits"], measure_in(tables["certified"]))
     if row.get("notes"):
         yield row["notes"]
