@@ -1,6 +1,5 @@
 """The same questions, put to other libraries."""
 
-import calibration as kumar
 import numpy as np
 import relplot
 import torch
@@ -52,10 +51,14 @@ def relplot_smooth(logits, labels):
 
 
 def kumar_debiased(logits, labels):
+    import calibration as kumar
+
     return kumar.lower_bound_scaling_ce(_softmax(logits).numpy(), labels, 2, True, 15, mode="top-label")
 
 
 def kumar_classwise(logits, labels):
+    import calibration as kumar
+
     return kumar.get_ece(_softmax(logits).numpy(), labels, mode="marginal")
 
 
