@@ -1,5 +1,8 @@
 """Policies that a user defines with `@ll.policy`."""
 
+import re
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -118,3 +121,10 @@ def test_it_is_left_out_where_the_trace_lacks_what_it_reads(trace, function):
 def test_it_can_read_a_calibrator(trace):
     ll.policy("mine", transform="temperature")(lambda seen: seen.confidence)
     pd.testing.assert_frame_equal(rows_of(trace, "mine"), rows_of(trace, "confidence-scaled"))
+
+
+def test_the_manuals_examples_run(trace, tmp_path):
+    page = (Path(__file__).parents[1] / "docs" / "extending.md").read_text()
+    code = "\n".join(re.findall(r"```python\n(.*?)```", page, re.DOTALL))
+    exec(code.replace('"runs/demo"', "run"), {"run": trace.save(tmp_path).path})
+    assert {"margin", "discounted"} < set(ll.tables.operating_points(trace)["policy"])

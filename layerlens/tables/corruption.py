@@ -40,7 +40,7 @@ def robustness_decisions(trace: Trace) -> pd.DataFrame:
     def rows_of(each: Trace) -> pd.DataFrame:
         return decision_summary(each).rename(columns={"mean": "decision_layer"})[["k", *compared]]
 
-    compared = ["decision_layer", "never_stable", "sbw"]
+    compared = ["decision_layer", "never_stable", "sbw", "settled_layer", "settled_wrong"]
     return _against_clean(trace, rows_of, compared)
 
 
