@@ -20,12 +20,16 @@ GAP, DROP, AGREEMENT, CLASS_DROP = 0.10, 0.02, 0.97, 0.10
 
 
 def calibration_set(population, rows, labelled=True, groups=None):
-    """Ids are row numbers, so a sorted set is not the shuffled one under other names."""
+    """Ids are row numbers, so a sorted set is not the shuffled one under other names.
+
+    A sample that is drawn twice is two independent draws, so no row is declared a copy of another.
+    """
     drawn = population.cached("everyone", population.readings).take(rows)
     drawn = drawn._replace(label_rank=np.where(labelled, drawn.label_rank, -1))
     return ll.Trace(
         ids=np.arange(len(rows)), split=np.full(len(rows), "cal"), layers=population.layers, costs=population.costs,
-        labels=np.where(labelled, population.labels[rows], -1), classes=population.classes, blocks=(), groups=groups,
+        labels=np.where(labelled, population.labels[rows], -1), classes=population.classes, blocks=(),
+        groups=groups, copies=np.arange(len(rows)),
         known_readings=lambda split: drawn if split == "cal" else drawn.take(rows[:0]),
     )  # fmt: skip
 
