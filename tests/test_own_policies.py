@@ -83,7 +83,8 @@ def test_what_a_running_model_could_not_follow_is_measured_but_not_deployable(tr
     ll.policy("cheat")(function)
     assert not rows_of(trace, "cheat")["deployable"].any()
     points = ll.tables.operating_points(trace)
-    assert "cheat" not in set(points["policy"])
+    for table in (points, ll.tables.exits_by(trace, "class"), ll.tables.policy_differences(trace)):
+        assert "cheat" not in set(table["policy"])
     assert reason in points.attrs["left_out"]["cheat"]
     assert not ll.tables.compare_policies([trace]).query("policy == 'cheat'")["pareto"].any()
 

@@ -13,7 +13,7 @@ from layerlens.planning.policy import planned_for
 from layerlens.tables.breakdown import Breakdown, breakdown
 from layerlens.tables.calibration import resampling
 from layerlens.tables.certificate import certified
-from layerlens.tables.exit_policies import Names, exit_shares, operated, operating_point
+from layerlens.tables.exit_policies import Names, exit_shares, operated, operating_point, require_deployable
 from layerlens.tables.registry import Omissions, by_layer, listed, table
 from layerlens.trace import Trace
 from layerlens.trace.fitted_policy import fit_policy
@@ -55,8 +55,8 @@ def _at_one_setting(trace: Trace, name: str, threshold: float | None, max_drop: 
     fitted = fit_policy(trace, name)
     if len(fitted.rules) == 1 and not fitted.has_threshold and not fitted.deployable:
         rule, level = fitted.rules[0], np.nan
-    elif len(fitted.rules) == 1 and fitted.has_threshold and threshold is not None:
-        rule, level = fitted.rules[0], threshold
+    elif len(fitted.rules) == 1 and threshold is not None:
+        rule, level = fitted.rules[0], threshold if fitted.has_threshold else np.nan
     elif len(point := operating_point(trace, name, max_drop)):
         rule, level = fitted.rules[point.index[0] // len(fitted.thresholds)], point["threshold"].item()
     else:
@@ -73,6 +73,8 @@ def _taken(
     omissions, found = Omissions(), []
     for name in listed(policy, usual):
         with omissions.attempt(name):
+            if policy is None and name != CERTIFIED:
+                require_deployable(trace, name)
             found.append(_certified(trace) if name == CERTIFIED else _at_one_setting(trace, name, threshold, max_drop))
     return found, Omissions() if policy is None and found else omissions
 

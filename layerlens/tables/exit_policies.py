@@ -80,10 +80,14 @@ def exit_shares(trace: Trace, policy: Names) -> pd.DataFrame:
     return omissions.join(frames)
 
 
+def require_deployable(trace: Trace, name: str) -> None:
+    if obstacle := fit_policy(trace, name).obstacle:
+        raise NotApplicable(f"no setting is chosen for it, as it is not deployable: {obstacle}")
+
+
 def best_on_cal(trace: Trace, name: str, allowed: str, order: list[str]) -> pd.DataFrame:
     """The `test` row of the policy's setting that is first in `order` among those `allowed` on `cal`, if any."""
-    if obstacle := fit_policy(trace, name).obstacle:
-        raise NotApplicable(f"it is not deployable, as {obstacle}")
+    require_deployable(trace, name)
     on_cal = outcomes(trace, name, "cal")[0].assign(error=lambda rows: 1 - rows["accuracy"])
     best = on_cal.query(allowed).sort_values(order, kind="stable").head(1)
     chosen_by = {f"cal_{column}": best[column] for column in (ACCURACY, AGREEMENT, "cost")}
