@@ -157,7 +157,7 @@ def test_the_same_tables_give_the_same_report_on_any_day_and_other_files_are_saf
 def test_each_format_escapes_and_marks_misses():
     table = Printed(["a_b", "x"], [["=SUM(1)|<i>", Miss("-1.50 ± 0.10")], ["[5]%", "+2"]])
     assert r"a\_b & x" in latex(table)
-    assert r"\textcolor{red}{-1.50 $\pm$ 0.10}" in latex(table)
+    assert r"\textcolor{red}{$-$1.50 $\pm$ 0.10}" in latex(table)
     assert r"| =SUM(1)\|\<i\> | -1.50 ± 0.10 (miss) |" in markdown(table)
     assert list(csv.reader(io.StringIO(comma_separated(table))))[1:] == [
         ["'=SUM(1)|<i>", "-1.50 ± 0.10 (miss)"],

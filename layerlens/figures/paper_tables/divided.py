@@ -30,8 +30,8 @@ def _divided(frame: pd.DataFrame, badness: Callable[[pd.DataFrame], pd.Series], 
 
 @paper_table("calibration", "Calibration, for whom?", "calibration_by")
 def calibration_by(study: pd.DataFrame, _: Tables) -> Printed:
-    """The last layer's expected calibration error (ECE) in each part of the data, or the 24 worst, beside the
-    floor that noise alone gives."""
+    """The last layer's expected calibration error (ECE) in each part of the data, beside the floor that noise alone
+    gives."""
     rows = with_own(rows_of_layer(study, -1), "calibrator", ["none"])
     calibrator = {"calibrator": Column("Calibrator")} if rows["calibrator"].nunique() > 1 else {}
     shares = {"accuracy": Column("Accuracy", SHARE), "confidence": Column("Confidence", SHARE)}
@@ -40,8 +40,7 @@ def calibration_by(study: pd.DataFrame, _: Tables) -> Printed:
 
 @paper_table("calibration", "Prediction sets, for whom?", "sets_by", "coverage")
 def sets_by(methods: pd.DataFrame, _: Tables) -> Printed:
-    """How often the last layer's set of answers holds the true one (coverage) in each part of the data, or the 24
-    worst."""
+    """How often the last layer's set of answers holds the true one (coverage) in each part of the data."""
     return _divided(
         breakdowns.main_sets(rows_of_layer(methods, -1)),
         breakdowns.shortfall,
@@ -54,8 +53,8 @@ def sets_by(methods: pd.DataFrame, _: Tables) -> Printed:
 
 @paper_table("decisions", "Where each part of the data settles", "decisions_by")
 def decisions_by(summary: pd.DataFrame, _: Tables) -> Printed:
-    """The mean layer, counted from 0, of the predictions that settle in each part of the data, or the 24 latest, and
-    the share that never do."""
+    """The mean layer, counted from 0, of the predictions that settle in each part of the data, and the share that
+    never do."""
     return _divided(
         summary[summary["k"] == 2],
         breakdowns.lateness,
@@ -66,8 +65,7 @@ def decisions_by(summary: pd.DataFrame, _: Tables) -> Printed:
 
 @paper_table("exits", "Who pays for exiting early?", "exits_by")
 def exits_by(served: pd.DataFrame, _: Tables) -> Printed:
-    """What each part of the data loses against the full model, or the 24 that lose most, and its cost as a share of
-    that model's."""
+    """What each part of the data loses against the full model, and its cost as a share of that model's."""
     accuracy = {"accuracy": Column("Accuracy", SHARE), "change": Column("Change", CHANGE, interval=True)}
     return _divided(
         breakdowns.main_policies(served),
