@@ -79,7 +79,7 @@ def write_folds(job: Job, store: FeatureStore, train: Source, positions: list[in
         read = partial(store.caches[POOLED].read, positions[at])
         write_arrays(path, _readings(job, read, train, folds)._asdict())
 
-    files = in_turns(ranks, store.folder / f"fits-{job.folds}-{held_out.id}", "layers in folds", len(positions), write)
+    files = in_turns(ranks, store.folder / f"fits-{job.folds}-{held_out.id}", "probes", len(positions), write)
     if ranks.leads:
         layers = [Readings(**read_arrays(file)) for file in files]
         trace = _trace(job, train, Readings(*map(np.stack, zip(*layers, strict=True))), held_out)

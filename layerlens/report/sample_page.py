@@ -23,8 +23,7 @@ TITLES = {
     "wrong": "Confident mistakes",
 }
 MEANINGS = {
-    "suspect": "First come the samples whose label the deeper layers believe least. The model may be the one at fault, "
-    "so look before you change a label.",
+    "suspect": "First come the labels that the deeper layers believe least. The model may be the one at fault.",
     "hard": "First come the samples for which the fewest layers give the last layer's answer, or are sure of it.",
     "unsure": "First come the samples on which the last layer is least confident.",
     "wrong": "These are the last layer's mistakes, the most confident first.",
@@ -46,7 +45,7 @@ def listing(ranked: pd.DataFrame) -> str:
     formats |= {sort: ("score", ".2f"), "text": ("text", "s")}
     shown = ranked.dropna(axis=1, how="all")
     shown = shown.assign(**{n: shown[n].map(_one_line, na_action="ignore") for n in (*texts, "text") if n in shown})
-    heading = f"{TITLES[sort]}: the first {len(ranked):,} of {ranked.attrs['ranked']:,}. {MEANINGS[sort]}"
+    heading = f"{TITLES[sort]}: the first {len(ranked):,} of {ranked.attrs['ranked']:,}.\n{MEANINGS[sort]}"
     return "\n\n".join([heading, grid(shown, formats), "For a page with each sample's path, add -o samples.html."])
 
 
