@@ -126,7 +126,7 @@ def _ranges(column: pd.Series, count: int) -> tuple[np.ndarray, list[str]]:
 def _text(value: Any, digits: int | None = None) -> str:
     """Whole numbers that became floats beside a missing value lose their `.0`, and dates their midnight."""
     if isinstance(value, float | np.floating):
-        return np.format_float_positional(value, digits, fractional=bool(abs(value) >= 1), trim="-")
+        return np.format_float_positional(value, digits, fractional=abs(float(value)) >= 1, trim="-")
     return str(value).removesuffix(" 00:00:00") if isinstance(value, pd.Timestamp) else str(value)
 
 
