@@ -189,7 +189,10 @@ def test_the_frontier_shows_what_matters_and_the_rest_on_request(tables):
     point = certified.iloc[0]
     assert {text.get_text(): text.xy for text in ax.texts} == {
         "full model\n98.7%": (1.0, 0.987),
-        f"certified policy\n{point.accuracy:.1%} for {point.cost:.0%} of the compute": (point.cost, point.accuracy),
+        f"certified for 60% accuracy\ngets {point.accuracy:.1%} for {point.cost:.0%} of the compute": (
+            point.cost,
+            point.accuracy,
+        ),
     }
     assert len(lines(drawn(ll.figures.frontier, policies, names="all"))) == policies["policy"].nunique()
     assert list(lines(drawn(ll.figures.frontier, policies, names=["entropy"]))) == ["leave at low entropy (entropy)"]

@@ -160,7 +160,7 @@ def model_comparison(policies: pd.DataFrame, ax: Axes, x: str = "macs", policy: 
         ax.plot([], [], marks, color=GREY, label=label)
     if x == "macs":
         front = policies[policies["pareto"]]
-        ax.plot(front["x"], front["error"], ".", color=BLACK, ms=2, label="best of any model and policy")
+        ax.plot(front["x"], front["error"], ".", color=BLACK, ms=2, label="best of any policy")
     percent(ax.yaxis)
     ax.set_ylabel("Error")
     legend_beside(ax)

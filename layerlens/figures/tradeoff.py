@@ -21,6 +21,8 @@ from layerlens.figures.style import (
     percent,
     plot,
 )
+from layerlens.planning.goals import BUDGET, SHARES
+from layerlens.report.wording import level
 from layerlens.tables.measures import has_values, measure_in
 
 COST_LABELS = {
@@ -125,8 +127,8 @@ def frontier(
         [*marked[y], *marked.get(f"{y}_high", pd.Series()).dropna()],
     )
     if len(cuts):
-        must_show.append(level := _full_level(cuts, marked, y, full_model))
-        _mark_full_model(ax, cuts["x"].iloc[-1], level)
+        must_show.append(full := _full_level(cuts, marked, y, full_model))
+        _mark_full_model(ax, cuts["x"].iloc[-1], full)
     floor = curves.min()
     if len(cuts) and x != "mean_layers":
         # Below the best of the cheapest cuts there is nothing to choose, and it would squeeze the rest.
@@ -174,10 +176,10 @@ def _certified_points(certified: pd.DataFrame | None, policies: pd.DataFrame, x:
     return certified.assign(x=certified[x])
 
 
-def _mark_full_model(ax: Axes, x: float, level: float) -> None:
-    ax.axhline(level, color=BLACK, linestyle=":", lw=0.8, zorder=1)
-    ax.plot(x, level, color=BLACK, **POINTS["full model"])
-    _call_out(ax, f"full model\n{level:.1%}", (x, level), BLACK)
+def _mark_full_model(ax: Axes, x: float, y: float) -> None:
+    ax.axhline(y, color=BLACK, linestyle=":", lw=0.8, zorder=1)
+    ax.plot(x, y, color=BLACK, **POINTS["full model"])
+    _call_out(ax, f"full model\n{y:.1%}", (x, y), BLACK)
 
 
 def _mark_certified(ax: Axes, points: pd.DataFrame, x: str, y: str) -> None:
@@ -192,7 +194,18 @@ def _mark_certified(ax: Axes, points: pd.DataFrame, x: str, y: str) -> None:
     spent = f"after {point[x]:.1f} exits" if x == "mean_layers" else f"for {point['cost']:.0%} of the compute"
     # The label keeps clear of the left edge, and of the full model's label on the right.
     across = point["x"] / ax.get_xlim()[1]
-    _call_out(ax, f"certified policy\n{point[y]:.1%} {spent}", (point["x"], point[y]), RED, min(max(across, 0.22), 0.6))
+    text = f"certified {_promise(point)}\ngets {point[y]:.1%} {spent}"
+    _call_out(ax, text, (point["x"], point[y]), RED, min(max(across, 0.27), 0.58))
+
+
+def _promise(point: pd.Series) -> str:
+    """The goal, so that the measured figure beside it is not taken for what was promised."""
+    goal, target = point.get("goal", point.get("measure")), point["target"]
+    if goal in SHARES:
+        return f"for {level(target)} {goal}"
+    if goal == BUDGET:
+        return f"for a budget of {level(target)}"
+    return f"to lose at most {100 * target:g} {'point' if target == 0.01 else 'points'}"
 
 
 def _call_out(ax: Axes, text: str, point: tuple[float, float], colour: str, across: float | None = None) -> None:
