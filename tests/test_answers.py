@@ -16,7 +16,7 @@ from layerlens.report.papers import paper_findings
 from layerlens.report.results import Results
 from layerlens.report.slider import slider_for
 from layerlens.report.summary import summarise
-from layerlens.report.verdicts import describe_plan
+from layerlens.report.verdicts import class_losses, describe_plan
 from layerlens.report.wording import percent
 from layerlens.tables.saving import save_policy
 from layerlens.trace.attachments import Baseline
@@ -139,9 +139,39 @@ def test_each_number_on_the_papers_methods_is_the_tables(analysed):
     assert found == {"Prediction sets": ["95", *np.ravel(each)]}
 
 
+def test_each_number_on_classes_samples_and_columns_is_the_tables(planned):
+    tables, text = planned.tables, said(planned)["samples"]
+    weakest = tables["decision_classes"].query("k == 2").set_index("class").loc["c"]
+    losing = tables["certified_classes"].sort_values("change").iloc[0]
+    by_site = tables["calibration_by"].query("layer == 4 and calibrator == 'none'").set_index("value")
+    settling = tables["decisions_by"].query("k == 2").sort_values("never_stable")
+    assert f"lowest in 'c' at {weakest['accuracy']:.1%}" in text
+    assert numbers(text) == [
+        *("1", "7", *points(weakest, "accuracy±")),
+        *(f"{-100 * losing['change']:.1f}", str(losing["samples"])),
+        str(tables["suspects"]["sample_id"].iloc[0]),
+        *points(by_site.loc["north"], "accuracy±"),
+        *points(by_site.loc["south"], "accuracy±"),
+        *points(by_site.loc["north"], "ece±", "ece_floor"),
+        *points(settling.iloc[0], "never_stable±"),
+        *points(settling.iloc[1], "never_stable±"),
+    ]
+
+
+def test_a_class_is_named_as_losing_only_beyond_chance():
+    def words(change):
+        classes = pd.DataFrame({"label": range(10), "class": list("abcdefghij"), "change": -0.02, "samples": 100})
+        policy = {"planned_cost": 0.5, "agreement": 0.95, "accuracy": 0.88, "full_accuracy": 0.9}
+        classes.loc[3, "change"] = change
+        return next(class_losses({"certified": pd.DataFrame([policy]), "certified_classes": classes}))
+
+    assert words(-0.06).startswith("Exiting costs no class clearly more")
+    assert words(-0.2).endswith("clearly more accuracy than others: 20.0 points in 'd' (100 samples).")
+
+
 def test_without_a_policy_the_advice_is_certified_and_its_command_makes_it(analysed, tmp_path, monkeypatch):
     results, _ = analysed
-    text, (command,) = said(results)["exits"], next_steps(results)
+    text, command = said(results)["exits"], next(iter(next_steps(results)))
     assert f"`{command}`" in text
     monkeypatch.chdir(tmp_path)
     results.trace.save("run")
@@ -158,7 +188,7 @@ def test_no_uncertified_policy_is_recommended_however_good_it_looks(analysed):
     targets = results.tables["targets"]
     uncertified = replace(results, tables=results.tables | {"targets": targets[targets["policy"] != "certified"]})
     assert said(uncertified)["exits"].startswith("None of the targets")
-    assert (next_steps(uncertified), slider_for(uncertified)) == ({}, None)
+    assert ("plan" in str(next_steps(uncertified)), slider_for(uncertified)) == (False, None)
 
 
 @pytest.mark.parametrize("change", [{"on": "product"}, {"provenance": {"why_uncut": "it branches"}}])
@@ -166,7 +196,7 @@ def test_nothing_is_recommended_that_plan_would_not_make(analysed, change):
     results, _ = analysed
     results = replace(results, **change) if "on" in change else replace(results, trace=replace(results.trace, **change))
     assert "saves" not in said(results)["exits"]
-    assert (next_steps(results), slider_for(results)) == ({}, None)
+    assert ("plan" in str(next_steps(results)), slider_for(results)) == (False, None)
 
 
 def test_each_stop_of_the_slider_is_a_certified_row_and_its_rivals(analysed):
@@ -231,7 +261,7 @@ def test_noise_is_seldom_reported_as_miscalibration_or_as_weak_classes():
     for _ in range(20):
         trace = ll.Trace.from_logits(*calibrated(random, 1500, classes=50), split="test")
         found = said_of(trace, "layers", "decision_classes")
-        miscalibrated += not found["calibration"].startswith("1,500 samples show no miscalibration")
+        miscalibrated += not found["calibration"].startswith("There is no sign, in 1,500 samples")
         weak += not found["samples"].startswith("No class is clearly")
     assert max(miscalibrated, weak) <= 3
 

@@ -55,15 +55,16 @@ def how_to_read(results: Results) -> str:
     return text
 
 
-def next_steps(results: Results) -> dict[str, str]:
-    """Commands, each with what it does."""
+def next_steps(results: Results, *, is_drawn: bool = True) -> dict[str, str]:
+    """Commands in the order to run them, each with what it does."""
     steps, tables = {}, results.tables
-    if "certified" in tables and not results.is_at_chance:
-        can_run = "weights" in results.trace.provenance
-        if can_run and tables["certified"]["planned_cost"].iloc[0] <= 1 - WORTHWHILE:
-            steps[results.command("bench", "DATA")] = "measures the speed-up on your data"
-    elif (row := recommended(results)) is not None:
+    if "certified" not in tables and (row := recommended(results)) is not None:
         steps[plan_command(results, row)] = "makes the policy above"
+    if not is_drawn:
+        steps[results.command("figures", *(["--on", results.on] if results.on else []))] = "writes report.html"
     if "samples" in tables and not results.on:
         steps[results.command("samples", "-o samples.html")] = "shows the samples to look at"
+    is_worth_timing = "certified" in tables and tables["certified"]["planned_cost"].iloc[0] <= 1 - WORTHWHILE
+    if is_worth_timing and "weights" in results.trace.provenance and not results.is_at_chance:
+        steps[results.command("bench", "DATA")] = "times the policy on a folder or table of your data"
     return steps

@@ -1,12 +1,12 @@
 """Which classes, groups of samples and single samples need a look?"""
 
 from collections.abc import Iterator
-from statistics import NormalDist
 
 import numpy as np
 import pandas as pd
 
 from layerlens.report.decisions import WINDOW
+from layerlens.report.noise import widened
 from layerlens.report.results import Results, Tables
 from layerlens.report.verdicts import CLASSES_NAMED, class_losses
 from layerlens.report.wording import in_words, percent, share
@@ -14,26 +14,13 @@ from layerlens.tables.measures import has_values, measure_in
 from layerlens.tables.suspects import worst_first
 from layerlens.trace.folder.latency import CERTIFIED
 
-# What a 95% interval leaves out on each side.
-TAIL = 0.025
-
-
-def _widened(rows: pd.DataFrame, column: str, end: str) -> pd.Series:
-    """The `low` or `high` end of each row's interval, moved out so that all the rows' intervals hold at once.
-
-    Among a hundred equal classes, a few would otherwise always stand out.
-    """
-    normal = NormalDist()
-    factor = normal.inv_cdf(1 - TAIL / len(rows)) / normal.inv_cdf(1 - TAIL)
-    return rows[column] + factor * (rows[f"{column}_{end}"] - rows[column])
-
 
 def _weakest_classes(tables: Tables) -> Iterator[str]:
     if "accuracy_high" not in tables.get("decision_classes", ()):
         return
     classes = tables["decision_classes"].query(f"k == {WINDOW}").sort_values("accuracy", kind="stable")
     overall = np.average(classes["accuracy"], weights=classes["samples"])
-    weak = classes[_widened(classes, "accuracy", "high") < overall]
+    weak = classes[widened(classes, "accuracy", "high") < overall]
     if overall == 1:
         yield "The last layer is right on every labelled test sample."
     elif len(weak):
@@ -54,7 +41,7 @@ def _extremes(rows: pd.DataFrame, column: str) -> str:
     if low[column] == high[column]:
         return f"is {percent(low[column])} throughout"
     text = f"runs from {share(low, column)} for '{low['value']}' to {share(high, column)} for '{high['value']}'"
-    differ = _widened(rows, column, "high").min() < _widened(rows, column, "low").max()
+    differ = widened(rows, column, "high").min() < widened(rows, column, "low").max()
     return text if differ else f"{text}, which may be noise"
 
 

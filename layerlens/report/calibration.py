@@ -42,7 +42,7 @@ def _at_last_layer(tables: Tables) -> dict[str, pd.Series]:
 
 def _verdict(row: pd.Series, subject: str) -> Iterator[str]:
     if not _exceeds_noise(row):
-        yield f"{counted(row['samples'], 'sample')} show no miscalibration in {subject}."
+        yield f"There is no sign, in {counted(row['samples'], 'sample')}, that {subject} is miscalibrated."
     elif row.get("confidence", 0) > row["accuracy_high"]:
         yield f"No: {subject} is overconfident."
     elif row.get("confidence", 1) < row["accuracy_low"]:

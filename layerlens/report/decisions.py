@@ -9,6 +9,7 @@ from layerlens.report.wording import layer, percent, share
 
 # A prediction has settled once it has stood for this many further layers.
 WINDOW = 2
+SETTLING = f"A sample settles at the first of {WINDOW + 1} layers in a row that give it the same prediction"
 
 
 def where_it_decides(results: Results) -> Iterator[str]:
@@ -17,18 +18,17 @@ def where_it_decides(results: Results) -> Iterator[str]:
         return
     if depth <= WINDOW:
         yield f"With only {'one layer' if depth == 1 else f'{depth} layers'}, this run cannot tell."
-        yield f"A prediction has settled once it stands for {WINDOW + 1} layers in a row."
+        yield f"{SETTLING}."
         yield "`layerlens extract` reads a model at several depths, and `layerlens import` takes a file for each."
         return
     overall = tables["decision_summary"].set_index("k").loc[WINDOW]
-    settling = f"their prediction stands for {WINDOW + 1} layers in a row"
     if pd.notna(overall["half_layer"]):
         half = tables["decision_layers"].set_index(["k", "layer"], drop=False).loc[WINDOW, overall["half_layer"]]
         yield f"{share(overall, 'half_share')} of the samples settle by {layer(half)}."
-        yield f"To settle means that from there, {settling}; {share(overall, 'never_stable')} never do."
+        yield f"{SETTLING}; {share(overall, 'never_stable')} never do."
     else:
         yield f"{share(overall, 'never_stable')} of the samples never settle."
-        yield f"To settle means that {settling}."
+        yield f"{SETTLING}."
     if not overall["settled_count"]:
         return
     if pd.notna(overall["settled_wrong"]):

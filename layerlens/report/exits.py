@@ -37,6 +37,15 @@ def plan_command(results: Results, row: pd.Series) -> str:
     return results.command("plan", *options)
 
 
+def without_exits(results: Results) -> tuple[str, float] | None:
+    """What exits are measured against, and its accuracy."""
+    if "baseline" in results.tables:
+        return "the model's own classifier", results.tables["baseline"][ACCURACY].iloc[0]
+    if has_values(policies := results.tables.get("policies", pd.DataFrame()), ACCURACY):
+        return "the last layer", policies.query("policy == 'static'")[ACCURACY].iloc[-1]
+    return None
+
+
 def _obstacle(results: Results) -> str | None:
     trace = results.trace
     if results.is_at_chance:
@@ -69,10 +78,8 @@ def _offer(results: Results, row: pd.Series) -> Iterator[str]:
     yield saving(row["cost"], results.trace.costs.unit)
     yield row["promise"]
     yield from on_test(row.drop("agreement") if row["measure"] == ACCURACY else row)
-    policies = results.tables.get("policies", pd.DataFrame())
-    if "full_accuracy" not in row and has_values(policies, ACCURACY):
-        last = policies.query("policy == 'static'")[ACCURACY].iloc[-1]
-        yield f"Without exits, the last layer has {percent(last)}."
+    if row["measure"] == ACCURACY and (reference := without_exits(results)):
+        yield f"Without exits, {reference[0]} has {percent(reference[1])}."
     yield f"`{plan_command(results, row)}` makes this policy, and `--max-drop` or `--budget` sets another goal."
     if results.trace.provenance.get("cal_from_one_source"):
         yield ONE_SOURCE

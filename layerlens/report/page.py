@@ -121,7 +121,7 @@ def _words(report: Report) -> _Words:
     if len(report.traces) > 1:
         how = "Results are on the test samples. Each run also has a report of its own."
         return _Words(how, compared=comparison_findings(report.tables))
-    results = Results(report.traces[0], report.tables, report.name, report.on)
+    results = Results(report.traces[0], report.tables, "RUN", report.on)
     return _Words(
         how_to_read(results),
         answers(results),

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 
 import pandas as pd
 
-from layerlens.planning.goals import BUDGET, MAX_DROP, SHARES
-from layerlens.report.exits import certified_targets, plan_command, recommended
+from layerlens.planning.goals import ACCURACY, BUDGET, MAX_DROP, SHARES
+from layerlens.report.exits import certified_targets, plan_command, recommended, without_exits
 from layerlens.report.results import Results
 from layerlens.report.verdicts import UNITS, aimed_at, saving
 from layerlens.report.wording import level, percent
@@ -44,10 +44,13 @@ class Stop:
 
 @dataclass(frozen=True)
 class Slider:
+    """`reference` says what the model achieves with no exits."""
+
     measure: str
     unit: str
     stops: list[Stop]
     start: int
+    reference: str | None
 
 
 def slider_for(results: Results) -> Slider | None:
@@ -67,7 +70,9 @@ def slider_for(results: Results) -> Slider | None:
         start = aimed_at(own, measure) or own[measure] + 1e-9
         stops[start] = _stop(results, own, measure, saving(own["planned_cost"], own["cost_unit"]), None)
     places = sorted(stops)
-    return Slider(measure, UNITS[unit], [stops[place] for place in places], places.index(start))
+    full = without_exits(results) if measure == ACCURACY else None
+    reference = full and f"Without exits, {full[0]} has an accuracy of {percent(full[1])}."
+    return Slider(measure, UNITS[unit], [stops[place] for place in places], places.index(start), reference)
 
 
 def _stop(results: Results, row: pd.Series, measure: str, saves: str, command: str | None) -> Stop:

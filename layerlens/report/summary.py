@@ -46,8 +46,7 @@ def summarise(trace: BaseTrace, analysis: Analysis, on: str | None = None) -> st
         texts = ["\n".join(_paragraphs(answer.sentences))] if answer.sentences else []
         if texts or rows:
             parts.append(f"{answer.question}\n" + "\n\n".join(texts + rows))
-    steps = {results.command("figures", *(["--on", on] if on else [])): "draws the figures and report.html"}
-    parts.append(f"Next\n{_commands(next_steps(results) | steps)}")
+    parts.append(f"Next\n{_commands(next_steps(results, is_drawn=False))}")
     if papers := paper_findings(analysis.tables):
         parts.append(f"The papers' methods\n{_headed(papers)}")
     return "\n\n".join([*parts, _closing(analysis)])

@@ -2,10 +2,12 @@
 
 from collections.abc import Iterator
 
+import numpy as np
 import pandas as pd
 
 from layerlens.planning.goals import ACCURACY, AGREEMENT, MAX_DROP, SHARES
 from layerlens.planning.policy import COST_WORDS, Policy
+from layerlens.report.noise import joint_z
 from layerlens.report.results import Tables
 from layerlens.report.text import grid, wrapped
 from layerlens.report.wording import counted, in_words, percent, share, shares_in
@@ -90,14 +92,27 @@ def certificate(tables: Tables) -> Iterator[str]:
 
 
 def class_losses(tables: Tables) -> Iterator[str]:
-    if "certified_classes" not in tables or tables["certified"]["planned_cost"].iloc[0] > 1 - WORTHWHILE:
+    """Names the classes that lose more by exiting than chance explains, or else the one that loses most."""
+    policy = tables["certified"].iloc[0] if "certified_classes" in tables else None
+    if policy is None or policy["planned_cost"] > 1 - WORTHWHILE:
         return
-    worst = tables["certified_classes"].drop_duplicates("label").query("change < 0").nsmallest(CLASSES_NAMED, "change")
-    losses = [
-        f"'{row['class']}' ({100 * row['change']:+.1f} points on {counted(row['samples'], 'sample')})"
-        for _, row in worst.iterrows()
-    ]
-    yield f"Exiting costs most accuracy in {in_words(losses)}." if losses else "Exiting costs no class any accuracy."
+    classes = tables["certified_classes"].drop_duplicates("label").sort_values("change", kind="stable")
+    # Only samples whose answer the exits change can be lost or gained, so their share sets the noise.
+    noise = np.sqrt((1 - policy[AGREEMENT]) / classes["samples"]) * joint_z(len(classes)) + 1 / classes["samples"]
+    losing = classes[classes["change"] < min(policy[ACCURACY] - policy["full_accuracy"], 0) - noise]
+    if len(losing):
+        yield f"Exiting costs some classes clearly more accuracy than others: {_losses(losing.head(CLASSES_NAMED))}."
+    elif classes["change"].iloc[0] < 0:
+        yield f"Exiting costs no class clearly more than the others; the largest loss is {_losses(classes.head(1))}."
+    else:
+        yield "Exiting costs no class any accuracy."
+
+
+def _losses(classes: pd.DataFrame) -> str:
+    return in_words(
+        f"{-100 * row['change']:.1f} points in '{row['class']}' ({counted(row['samples'], 'sample')})"
+        for _, row in classes.iterrows()
+    )
 
 
 def describe_plan(tables: Tables) -> str:
