@@ -16,7 +16,7 @@ def without_samples(tables: Tables) -> Tables:
     for name, frame in tables.items():
         if name in DRAWN_WITHOUT_IDS:
             kept[name] = frame.drop(columns="value", errors="ignore").assign(
-                sample_id=pd.factorize(frame["sample_id"])[0]
+                sample_id=pd.factorize(frame["sample_id"], sort=True)[0]
             )
         elif not {"sample_id", *SAMPLE_COLUMNS} & set(frame):
             kept[name] = frame
