@@ -2,7 +2,9 @@
 
 import re
 import shlex
+import shutil
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
@@ -12,6 +14,7 @@ from samples import synthetic_logits
 import layerlens as ll
 from layerlens.cli import app
 from layerlens.report.answers import answers, next_steps
+from layerlens.report.comparison import comparison_findings
 from layerlens.report.papers import paper_findings
 from layerlens.report.results import Results
 from layerlens.report.slider import slider_for
@@ -76,7 +79,7 @@ def planned(analysed, tmp_path_factory):
 def test_the_summary_has_the_answers_from_the_saved_tables_in_order_and_then_a_command(analysed):
     results, analysis = analysed
     summary = " ".join(summarise(results.trace, analysis).replace(str(results.trace.path), "run").split())
-    parts = [*said(results).values(), "Next layerlens plan run", *paper_findings(results.tables).values()]
+    parts = [*said(results).values(), "Next layerlens plan run", *paper_findings(results).values()]
     places = [summary.index(part) for part in parts]
     assert places == sorted(places)
 
@@ -123,7 +126,7 @@ def test_each_number_on_the_runs_policy_is_the_tables(planned):
 
 def test_each_number_on_the_papers_methods_is_the_tables(analysed):
     tables = analysed[0].tables
-    found = {heading: numbers(text) for heading, text in paper_findings(tables).items()}
+    found = {heading: numbers(text) for heading, text in paper_findings(analysed[0]).items()}
     pcee = tables["policies"].query(f"policy == 'pcee' and threshold <= {tables['layers']['accuracy'].iloc[-1]}")
     assert found.pop("PCEE") == [str((pcee["accuracy"] < pcee["threshold"]).sum()), str(len(pcee))]
     last = tables["anytime"].query("layer == 4").set_index("method")
@@ -270,7 +273,7 @@ def test_one_layer_without_logits_reads_well(tmp_path):
     logits, labels = calibrated(np.random.default_rng(0), 1000)
     trace = ll.Trace.from_predictions(logits[0].argmax(axis=1), np.full(1000, 0.99), labels).save(tmp_path)
     summary = " ".join(summarise(trace, ll.tables.analyze(trace)).split())
-    for words in ("1 layer,", "overconfident", "No fix was tried", "only one layer", "nowhere to exit"):
+    for words in ("1 layer,", "overconfident", "(`isotonic`) fixes it", "only one layer", "nowhere to exit"):
         assert words in summary
     assert not re.search(r"\bnan\b|layerlens plan", summary)
 
@@ -289,3 +292,30 @@ def test_tables_of_an_older_layerlens_are_not_misread(analysed):
     old = {name: frame.loc[:, [not new.search(key) for key in frame]] for name, frame in results.tables.items()}
     old = {name: old[name] for name in ("layers", "decision_summary", "decision_layers", "decision_classes", "targets")}
     assert set(said(replace(results, tables=old)).values()) == {""}
+
+
+def test_each_number_on_a_regression_is_the_tables(tmp_path):
+    trace = ll.load(shutil.copytree(Path(__file__).parent / "fixtures/v2/regression", tmp_path / "run"))
+    ll.tables.analyze(trace)
+    tables = saved_tables(trace.path)
+    found, bayes = said(Results(trace, tables, "run")), tables["sets"].query("method == 'bayes'").iloc[-1]
+    assert numbers(found["calibration"]) == ["95", *points(bayes, "coverage±"), f"{bayes['size']:.3g}"]
+    assert found["decisions"].endswith(f"{tables['layers']['rmse'].iloc[-1]:.3g} at the last.")
+    assert list(found) == ["calibration", "decisions"]
+
+
+def test_each_number_on_several_runs_is_the_tables(tmp_path):
+    runs = {
+        name: ll.Trace.from_logits(logits[layers], labels, cost=cost).save(tmp_path / name)
+        for logits, labels in [synthetic_logits()]
+        for name, layers, cost in (("large", slice(None), COSTS), ("small", slice(2), [3, 6]))
+    }
+    ll.tables.compare(list(runs.values()))
+    tables = saved_tables(tmp_path / "comparison")
+    found = {heading: numbers(text) for heading, text in comparison_findings(tables).items()}
+    last, pair = tables["compare_layers"].groupby("model").last(), tables["equal_cost"].query("chosen").iloc[0]
+    assert found == {
+        "Accuracy": points(last["accuracy"], "large", "small"),
+        "At equal cost": [*points(pair, "accuracy", "small_accuracy"), f"{100 * pair['macs'] / 6:.1f}"],
+        "Pareto front": list(map(str, tables["compare_policies"].query("pareto")["model"].value_counts())),
+    }

@@ -48,7 +48,7 @@ def analyze(
     """Compute the tables, and answer the main questions from them. Several runs are compared too."""
     from layerlens import tables
     from layerlens.report.comparison import chance_warnings
-    from layerlens.report.summary import headline, summarise, summarise_comparison
+    from layerlens.report.summary import summarise, summarise_briefly, summarise_comparison
     from layerlens.tables.saving import distinct_runs
     from layerlens.trace import Trace, load
 
@@ -69,10 +69,10 @@ def analyze(
     for trace in traces:
         analysis = tables.analyze(trace, only=groups, on=on, by=by, **options)
         is_compared = len(compared) > 1 and trace in compared
-        _print(f"{trace.path}: {headline(trace)}" if is_compared else summarise(trace, analysis, on))
+        _print(summarise_briefly(trace, analysis) if is_compared else summarise(trace, analysis, on))
     if len(compared) > 1:
         named = shlex.join(str(trace.path) for trace in compared)
-        _print(f"\n{summarise_comparison(tables.compare(compared), named)}")
+        _print(summarise_comparison(tables.compare(compared), named))
 
 
 def _print(text: str) -> None:

@@ -61,7 +61,7 @@ def next_steps(results: Results, *, is_drawn: bool = True) -> dict[str, str]:
     if "certified" not in tables and (row := recommended(results)) is not None:
         steps[plan_command(results, row)] = "makes the policy above"
     if not is_drawn:
-        steps[results.command("figures", *(["--on", results.on] if results.on else []))] = "writes report.html"
+        steps[results.command("figures", *results.on_option)] = "writes report.html"
     if "samples" in tables and not results.on:
         steps[results.command("samples", "-o samples.html")] = "shows the samples to look at"
     is_worth_timing = "certified" in tables and tables["certified"]["planned_cost"].iloc[0] <= 1 - WORTHWHILE

@@ -54,10 +54,10 @@ def _verdict(row: pd.Series, subject: str) -> Iterator[str]:
 
 
 def _fixes(results: Results, rows: dict[str, pd.Series]) -> Iterator[str]:
-    fixes = {name: row for name, row in rows.items() if name != NONE}
-    if not fixes:
-        yield "No fix was tried: that takes logits or probabilities, and labelled calibration samples."
+    if not len(results.trace.rows("cal", labelled=True)):
+        yield "No fix was tried: that takes labelled calibration samples."
         return
+    fixes = {name: row for name, row in rows.items() if name != NONE}
     names = {name: CALIBRATOR_NAMES.get(name, f"`{name}`") for name in fixes}
     if TEMPERATURE in fixes and has_values(layers := results.tables.get("layers", pd.DataFrame()), "temperature"):
         names[TEMPERATURE] += f" (dividing the logits by {layers['temperature'].iloc[-1]:.3g})"
@@ -76,7 +76,8 @@ def _fixes(results: Results, rows: dict[str, pd.Series]) -> Iterator[str]:
         tried = in_words(f"{share(row, 'ece')} with {names[name]}" for name, row in fixes.items())
         yield f"No fix clearly helps: the ECE is {tried}."
     if "calibration" not in results.tables:
-        yield f"`{results.command('analyze', '--only calibrators')}` tries other fixes."
+        command = results.command("analyze", "--only calibrators", *results.on_option)
+        yield f"`{command}` tries every fix that applies."
 
 
 def is_it_calibrated(results: Results) -> Iterator[str]:
@@ -115,5 +116,7 @@ def do_intervals_hold(results: Results) -> Iterator[str]:
     for method, subject in kinds.items():
         if method in last.index:
             row = last.loc[method]
-            yield f"{subject} hold {share(row, 'coverage')} of the targets, where {level(row['level'])} is asked for."
-            yield f"Their mean width is {row['size']:.3g}."
+            verdict = "fall short" if row.get("coverage_high", 1) < row["level"] else "show no clear shortfall"
+            yield f"{subject} {verdict}."
+            yield f"Asked to hold {level(row['level'])} of the targets, they hold {share(row, 'coverage')},"
+            yield f"at a mean width of {row['size']:.3g}."

@@ -128,7 +128,7 @@ def _words(report: Report) -> _Words:
         steps=next_steps(results),
         slider=slider_for(results),
         samples=sample_list(results),
-        papers=paper_findings(report.tables),
+        papers=paper_findings(results),
     )
 
 

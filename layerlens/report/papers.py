@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 
-from layerlens.report.results import Tables
+from layerlens.report.results import Results, Tables
 from layerlens.report.wording import counted, in_words, level, percent
 from layerlens.tables.measures import has_values
 
@@ -20,9 +20,9 @@ def _pcee(tables: Tables) -> Iterator[str]:
     policies = tables["policies"]
     if not has_values(policies, "accuracy"):
         return
-    last = policies.query("policy == 'static'")["accuracy"].iloc[-1]
-    aimed = policies[(policies["policy"] == "pcee") & (policies["threshold"] <= last)]
-    if len(aimed):
+    cuts = policies.query("policy == 'static'")["accuracy"]
+    aimed = policies[(policies["policy"] == "pcee") & (policies["threshold"] <= cuts.iloc[-1])]
+    if len(aimed) and len(cuts) > 1:
         yield "Performance-controlled early exiting leaves where samples as confident reached a target accuracy."
         missed, tried = (~aimed["target_met"]).sum(), counted(len(aimed), "target")
         yield f"It promises nothing, and misses {missed} of the {tried} that the last layer meets."
@@ -70,6 +70,9 @@ FINDINGS = (
 )
 
 
-def paper_findings(tables: Tables) -> dict[str, str]:
+def paper_findings(results: Results) -> dict[str, str]:
+    if results.is_at_chance:
+        return {}
+    tables = results.tables
     found = {heading: " ".join(write(tables)) for heading, table, write in FINDINGS if table in tables}
     return {heading: text for heading, text in found.items() if text}

@@ -32,5 +32,9 @@ class Results:
     def is_at_chance(self) -> bool:
         return chance_warning(self.trace) is not None
 
+    @property
+    def on_option(self) -> list[str]:
+        return ["--on", self.on] if self.on else []
+
     def command(self, name: str, *options: str) -> str:
         return " ".join(["layerlens", name, shlex.quote(self.run), *options])

@@ -17,7 +17,7 @@ from layerlens.tables.measures import has_values
 from layerlens.tables.saving import Analysis
 from layerlens.trace import BaseTrace, Trace
 
-__all__ = ["chance_warning", "headline", "summarise", "summarise_comparison"]
+__all__ = ["chance_warning", "headline", "summarise", "summarise_briefly", "summarise_comparison"]
 
 MAX_ROWS = 12
 INDENT = "   "
@@ -47,15 +47,27 @@ def summarise(trace: BaseTrace, analysis: Analysis, on: str | None = None) -> st
         if texts or rows:
             parts.append(f"{answer.question}\n" + "\n\n".join(texts + rows))
     parts.append(f"Next\n{_commands(next_steps(results, is_drawn=False))}")
-    if papers := paper_findings(analysis.tables):
+    if papers := paper_findings(results):
         parts.append(f"The papers' methods\n{_headed(papers)}")
     return "\n\n".join([*parts, _closing(analysis)])
+
+
+def summarise_briefly(trace: BaseTrace, analysis: Analysis) -> str:
+    """One run among several: the short answers, and the promise that goes with a saving."""
+    found = answers(Results(trace, analysis.tables, str(trace.path)))
+    short = [" ".join(answer.sentences[: 2 if answer.key == "exits" else 1]) for answer in found]
+    lines = [
+        wrapped(f"{answer.question} {text}", INDENT, hanging=True)
+        for answer, text in zip(found, short, strict=True)
+        if text
+    ]
+    return "\n".join([f"{trace.path}: {headline(trace)}", *lines, ""])
 
 
 def summarise_comparison(analysis: Analysis, runs: str) -> str:
     """The comparison of several `runs`, which are named as on a command line."""
     steps = {
-        "layerlens analyze RUN": "answers the questions about one run",
+        "layerlens analyze RUN": "gives one run's answers in full",
         f"layerlens figures {runs}": "draws each run's report, and the comparison",
     }
     parts = [f"The runs compared\n{_headed(comparison_findings(analysis.tables))}", f"Next\n{_commands(steps)}"]
