@@ -62,7 +62,7 @@ def test_threads_lose_no_count():
     assert audit.samples == audit.audited == 12_800
 
 
-@pytest.mark.parametrize("arguments", [(0.1, 2), (0.1, -0.1), (5, 0.02), (float("nan"), 0.02)])
+@pytest.mark.parametrize("arguments", [(0.1, 2), (0.1, -0.1), (0.1, True), (5, 0.02), (float("nan"), 0.02)])
 def test_shares_are_fractions(arguments):
     with pytest.raises(ll.LayerlensError, match="fraction from 0 to 1"):
         Audit(*arguments)

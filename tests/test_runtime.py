@@ -79,6 +79,24 @@ def test_every_batch_size_gives_the_same_answers_and_skips_the_rest(table_run, b
     assert set(sizes[:-1]) <= {batch_size}
 
 
+def test_a_users_policy_runs_and_is_aimed_at_targets_unless_a_running_model_cannot_follow_it(table_run, request):
+    trace, frame = table_run
+    request.addfinalizer(lambda: [POLICIES.pop(name) for name in ("top logit", "ahead", "of product")])
+    ll.policy("top logit")(lambda seen: seen.logits.max(axis=2))
+    ll.policy("ahead")(lambda seen: seen.prediction == seen.prediction[-1])
+    ll.policy("of product", transform="product")(lambda seen: seen.confidence)
+    model = ll.runtime.load(trace.path, "top logit", threshold=1.2, model=mlp())
+    result = model(torch.tensor(frame.iloc[:, :6].to_numpy()))
+    assert_matches_offline(model, result)
+    assert len(result.layer.unique()) > 1
+    for name, reason in (("ahead", "looks ahead"), ("of product", "cannot apply")):
+        with pytest.raises(ll.LayerlensError, match=reason):
+            ll.runtime.load(trace.path, name, model=mlp())
+    targets = ll.tables.targets(trace)
+    assert "top logit" in set(targets["policy"])
+    assert "looks ahead" in targets.attrs["left_out"]["ahead"]
+
+
 def served(trace, kind, **options):
     """A certified policy, a plain cut, one from a file without a bound, and one that reads transformed logits."""
     policy = ll.plan(trace, agreement=0.85, cost="macs")

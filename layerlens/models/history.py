@@ -10,7 +10,7 @@ from layerlens.analysis.softmax import read_softmax
 History = dict[str, np.ndarray]
 
 
-class Seen(NamedTuple):
+class ExitReadings(NamedTuple):
     """What a policy decides on, in arrays of shape (exits so far, samples)."""
 
     prediction: np.ndarray
@@ -19,7 +19,7 @@ class Seen(NamedTuple):
     margin: np.ndarray
 
     @classmethod
-    def of(cls, history: History) -> "Seen":
+    def of(cls, history: History) -> "ExitReadings":
         return cls(*(history[name].T for name in cls._fields))
 
 
@@ -34,4 +34,4 @@ def extended(history: History, **values: np.ndarray) -> History:
 def with_readings(history: History, logits: np.ndarray) -> History:
     """With what one more exit's softmax says."""
     readings = read_softmax(logits, np.full(len(logits), UNLABELLED))
-    return extended(history, **{name: getattr(readings, name) for name in Seen._fields})
+    return extended(history, **{name: getattr(readings, name) for name in ExitReadings._fields})

@@ -12,7 +12,7 @@ from layerlens.devices import synchronise
 from layerlens.models.cohorts import Cohort, Queue
 from layerlens.models.entry import Tap
 from layerlens.models.exits import Exit
-from layerlens.models.history import Seen, with_readings
+from layerlens.models.history import ExitReadings, with_readings
 from layerlens.models.signature import Inputs
 from layerlens.models.staged import StagedModel
 
@@ -76,6 +76,6 @@ def _one_pass(model: StagedModel, exits: Sequence[Exit], inputs: Inputs) -> np.n
 
 def _route(cohort: Cohort, staying: np.ndarray, queue: Queue) -> None:
     """What the runtime does at a gate: it scores the batch, and regroups the samples that stay."""
-    gate_score(CONFIDENCE_WEIGHTS, gate_features(Seen.of(cohort.history)))
+    gate_score(CONFIDENCE_WEIGHTS, gate_features(ExitReadings.of(cohort.history)))
     queue.add(cohort, staying)
     queue.take(len(cohort))

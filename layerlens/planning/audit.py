@@ -68,7 +68,7 @@ class Audit:
     """
 
     def __init__(self, bound: float, share: float = SHARE, seed: int = 0) -> None:
-        if not 0 <= share <= 1:
+        if share is True or not 0 <= share <= 1:
             raise LayerlensError(f"The share of samples to audit is a fraction from 0 to 1, but it is {share}.")
         if not 0 <= bound <= 1:
             raise LayerlensError(f"The bound on disagreement is a fraction from 0 to 1, but it is {bound}.")

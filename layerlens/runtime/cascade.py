@@ -9,11 +9,12 @@ import torch
 from torch import Tensor
 
 from layerlens.analysis.inputs import BrokenLogits
+from layerlens.analysis.seen import Seen
 from layerlens.analysis.softmax import top_label
 from layerlens.models.cohorts import Cohort, Queue
 from layerlens.models.cutting import Stage
 from layerlens.models.exits import Exit
-from layerlens.models.history import History, Seen, extended, with_readings
+from layerlens.models.history import ExitReadings, History, extended, with_readings
 from layerlens.models.signature import Inputs
 from layerlens.models.staged import CannotCut, StagedModel
 from layerlens.planning.audit import Audit
@@ -102,10 +103,10 @@ class Cascade:
         with self.model.running():
             live = stage.body(*cohort.live)
             logits, history = self._read(at, stage.branch(*live), cohort)
-        seen = Seen.of(history)
+        seen = ExitReadings.of(history)
         prediction, confidence = seen.prediction[-1].astype(np.int64), seen.confidence[-1]
         is_gated = at + 1 < len(self.decider.layers)
-        leaving = self.decider.leaves(seen) if is_gated else np.ones(len(cohort), bool)
+        leaving = self._leaves(seen, history) if is_gated else np.ones(len(cohort), bool)
         staying = ~leaving
         if auditor:
             if at == 0:
@@ -121,17 +122,22 @@ class Cascade:
         columns = (cohort.rows, prediction, confidence, np.full(len(cohort), self.layers[at]))
         return Finished(*(torch.from_numpy(column[leaving]) for column in columns))
 
+    def _leaves(self, seen: ExitReadings, history: History) -> np.ndarray:
+        return self.decider.leaves(Seen(seen, history["logits"].swapaxes(0, 1)) if self.decider.reads_logits else seen)
+
     def _read(self, at: int, tapped: Tensor, cohort: Cohort) -> tuple[np.ndarray, History]:
         """The exit's plain logits, and the cohort's history with this exit added as the decider reads it."""
         logits = self.exits[at](tapped, cohort.keep).cpu().numpy()
+        history, read = cohort.history, logits
         try:
-            if not (self.decider.transform and at < len(self.decider.layers)):
-                return logits, with_readings(cohort.history, logits)
-            variance = torch.zeros(len(cohort))
-            if self.whiteners:
-                variance = self.exits[at].variance(tapped, cohort.keep, self.whiteners[at]).cpu()
-            history = extended(cohort.history, logits=logits, variance=variance.numpy())
-            transformed = self.decider.transform(history["logits"].swapaxes(0, 1), history["variance"].T)
-            return logits, with_readings(history, transformed[-1])
+            if self.decider.transform and at < len(self.decider.layers):
+                variance = torch.zeros(len(cohort))
+                if self.whiteners:
+                    variance = self.exits[at].variance(tapped, cohort.keep, self.whiteners[at]).cpu()
+                history = extended(history, plain_logits=logits, variance=variance.numpy())
+                read = self.decider.transform(history["plain_logits"].swapaxes(0, 1), history["variance"].T)[-1]
+            if self.decider.reads_logits:
+                history = extended(history, logits=read)
+            return logits, with_readings(history, read)
         except BrokenLogits as error:
             raise BrokenLogits(error.row, f"input {cohort.rows[error.row % len(cohort)]}") from None

@@ -1,6 +1,7 @@
 """When to leave: a certified policy, a plain cut, or one of the papers' policies, as the runtime asks them."""
 
 from abc import ABC, abstractmethod
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from layerlens.errors import LayerlensError, NotApplicable
 from layerlens.planning.audit import disagreement_bound
 from layerlens.planning.policy import Policy
 from layerlens.trace import Trace, load
+from layerlens.trace.fitted_policy import FittedPolicy, fit_policy
 from layerlens.trace.folder.latency import CERTIFIED
 from layerlens.trace.full_model import full_predictions, with_classifier
 from layerlens.trace.predictors import Pointwise
@@ -25,6 +27,7 @@ class Decider(ABC):
     threshold: float | None = None
     setting: float | None = None
     transform: Pointwise | None = None
+    reads_logits: bool = False
 
     @abstractmethod
     def leaves(self, seen: Evidence) -> np.ndarray:
@@ -78,23 +81,24 @@ class Published(Decider):
         deployable = [known for known, kind in POLICIES.items() if kind.deployable]
         if name not in deployable:
             raise LayerlensError(f"{name} is no policy file, nor a deployable policy: {', '.join(deployable)}.")
-        kind = POLICIES[name]
-        if kind.has_threshold != (threshold is not None) or not 0 <= (threshold or 0) <= 1:
-            takes = "a --threshold from 0 to 1" if kind.has_threshold else "no --threshold"
-            raise LayerlensError(f"`{name}` takes {takes}.")
         self.run, self.name, self.threshold, trace = run.resolve(), name, threshold, load(run)
         assert isinstance(trace, Trace)
         try:
-            rules = trace.rules(name)
-            self.transform = self._as_read(trace).pointwise
+            fitted = fit_policy(trace, name)
+            if fitted.obstacle:
+                raise NotApplicable(fitted.obstacle)
+            if fitted.kind.transform and not fitted.trace.pointwise:
+                raise NotApplicable(f"a running model cannot apply `{fitted.kind.transform}`")
         except NotApplicable as reason:
             raise NotApplicable(f"`{name}` cannot run: {reason}.") from reason
+        _require_threshold(fitted, threshold)
+        self.transform, self.reads_logits, rules = fitted.trace.pointwise, fitted.reads_logits, fitted.rules
         matching = [rule for rule in rules if setting in (None, rule.setting)]
         if len(matching) != 1:
             raise LayerlensError(
                 f"`{name}` takes a --setting from: {', '.join(f'{rule.setting:g}' for rule in rules)}."
             )
-        self.rule, self.level = matching[0], 1.0 if threshold is None else threshold
+        self.fitted, self.rule, self.level = fitted, matching[0], 1.0 if threshold is None else threshold
         self.layers = self.rule.heads or tuple(range(len(trace.layers)))
         self.setting = None if np.isnan(self.rule.setting) else self.rule.setting
 
@@ -102,11 +106,19 @@ class Published(Decider):
         return Published, (self.run, self.name, self.threshold, self.setting)
 
     def _as_read(self, trace: Trace) -> Trace:
-        transform = POLICIES[self.name].transform
+        transform = self.fitted.kind.transform
         return getattr(trace, transform)() if transform else trace
 
     def leaves(self, seen: Evidence) -> np.ndarray:
         return self.rule.score(seen)[-1] >= self.level
 
     def exits(self, trace: Trace, split: str) -> np.ndarray:
-        return self.rule.exits(self._as_read(trace).readings(split), self.level)
+        return replace(self.fitted, trace=self._as_read(trace)).exits(self.rule, split, self.level)
+
+
+def _require_threshold(fitted: FittedPolicy, threshold: float | None) -> None:
+    """A user's own scores may have any scale."""
+    lowest, highest = (-np.inf, np.inf) if fitted.kind.is_own else (0, 1)
+    if fitted.has_threshold != (threshold is not None) or not lowest <= (threshold or 0) <= highest:
+        takes = "a --threshold" if fitted.kind.is_own else "a --threshold from 0 to 1"
+        raise LayerlensError(f"`{fitted.name}` takes {takes if fitted.has_threshold else 'no --threshold'}.")

@@ -5,6 +5,7 @@ from contextlib import suppress
 import numpy as np
 import pandas as pd
 
+from layerlens.analysis.policies import POLICIES
 from layerlens.analysis.sweep import THRESHOLDS
 from layerlens.errors import NotApplicable
 from layerlens.planning.certify import NotCertified, certify
@@ -12,8 +13,9 @@ from layerlens.planning.goals import ACCURACY, Goal
 from layerlens.tables.certificate import certified
 from layerlens.tables.exit_policies import outcomes
 from layerlens.tables.measures import measure_for
-from layerlens.tables.registry import table
+from layerlens.tables.registry import Omissions, table
 from layerlens.trace import Trace
+from layerlens.trace.fitted_policy import fit_policy
 
 AS_PUBLISHED = ("pcee", "pcee-ws")
 TUNED = ("confidence", "hybrid", "budgeted", "static")
@@ -29,6 +31,7 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
     take their cheapest setting that reaches the target on `cal`. `measure` names the column that is aimed at.
     Only the `certified` rows have a `promise`.
     """
+    trace.required_rows("test")
     measure = measure_for(trace)
     on_cal = outcomes(trace, "static", "cal")[0][measure]
     levels = THRESHOLDS[(on_cal.min() - 0.01 <= THRESHOLDS) & (on_cal.max() + 0.01 >= THRESHOLDS)]
@@ -37,11 +40,10 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
         for name in AS_PUBLISHED
         if measure == ACCURACY
     ]
-    for name in TUNED:
-        cal, test = (outcomes(trace, name, split)[0] for split in ("cal", "test"))
-        reaches = cal[measure].to_numpy() >= levels[:, None]
-        cheapest = np.where(reaches, cal["cost"], np.inf).argmin(axis=1)
-        frames.append(test.iloc[cheapest].assign(target=levels)[reaches.any(axis=1)])
+    omissions = Omissions()
+    for name in (*TUNED, *(name for name, kind in POLICIES.items() if kind.is_own and kind.deployable)):
+        with omissions.attempt(name):
+            frames.append(_tuned(trace, name, measure, levels))
     # Closer together near the top, where targets are usually set.
     places = (len(levels) - 1) * (1 - np.geomspace(0.07, 0.9, PLANS))
     for level in levels[np.unique(places.astype(int))]:
@@ -49,6 +51,15 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
             with suppress(NotCertified, NotApplicable):
                 policy = certify(trace, Goal(measure, float(level), CONFIDENCE), "macs", seed)
                 frames.append(certified(trace, policy).assign(policy="certified", threshold=np.nan, setting=np.nan))
-    frame = pd.concat([part.filter([*COLUMNS, "promise"]) for part in frames], ignore_index=True)
+    frame = omissions.join([part.filter([*COLUMNS, "promise"]) for part in frames])
     frame["promise"] = frame["promise"].fillna("") if "promise" in frame else ""
     return frame.assign(measure=measure, target_met=frame[measure] >= frame["target"])
+
+
+def _tuned(trace: Trace, name: str, measure: str, levels: np.ndarray) -> pd.DataFrame:
+    if obstacle := fit_policy(trace, name).obstacle:
+        raise NotApplicable(f"it is not deployable, as {obstacle}")
+    cal, test = (outcomes(trace, name, split)[0] for split in ("cal", "test"))
+    reaches = cal[measure].to_numpy() >= levels[:, None]
+    cheapest = np.where(reaches, cal["cost"], np.inf).argmin(axis=1)
+    return test.iloc[cheapest].assign(target=levels)[reaches.any(axis=1)]
