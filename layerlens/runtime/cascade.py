@@ -59,7 +59,7 @@ class Cascade:
     def run(self, arrivals: Iterable[Arrival], batch_size: int) -> Iterator[Finished]:
         stages: list[Stage] = []
         queues: list[Queue] = []
-        auditor = self.audit and Auditor(self.audit, batch_size)
+        auditor = Auditor(self.audit, batch_size) if self.audit else None
 
         def step(at: int) -> Iterator[Finished]:
             finished = self._step(at, stages[at], queues[at].take(batch_size), queues, auditor)
