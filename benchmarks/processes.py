@@ -16,13 +16,14 @@ from safetensors.torch import load_file, save_file
 import layerlens as ll
 from layerlens.importers import read_trace
 
+QUICK = "analyze --only calibration"
+
 
 def imported(folder, shape, seed):
     inputs.on_disk(folder, *shape, seed)
     os.sync()
     seconds, peak = command("import", folder / "logits.npy", "--labels", folder / "labels.npy", "-o", folder / "run")
     print(f"import, {' x '.join(f'{size:,}' for size in shape)}: {seconds:.2f} s, {peak:.2f} GB", flush=True)
-    os.sync()
     return folder / "run", seconds
 
 
@@ -52,8 +53,11 @@ def peer_seconds(folder, layers):
 def analyze(shape, seed):
     with tempfile.TemporaryDirectory() as name:
         run = imported(folder := Path(name), shape, seed)[0]
-        limit, timed = ("one read", best_of(lambda: read_once(run), 0)[1]), {}
-        for only, text in (("calibration", "analyze --only calibration"), (None, "analyze")):
+        # The kernel is still writing the run to disk.
+        timed = {f"{QUICK}, straight after the import": command(*QUICK.split(), run)[0]}
+        os.sync()
+        limit = "one read", best_of(lambda: read_once(run), 0)[1]
+        for only, text in (("calibration", QUICK), (None, "analyze")):
             seconds, peak = command(*text.split(), run)
             timed[f"{text}, {peak:.2f} GB"] = seconds
             timed[f"{text}, from Python"] = best_of(lambda only=only: ll.tables.analyze(run, only=only), 0)[1]
@@ -69,8 +73,9 @@ def scale(seed):
         with tempfile.TemporaryDirectory() as name:
             run, seconds = imported(Path(name), (12, samples, 1000), seed)
             Path(name, "logits.npy").unlink()
+            os.sync()
             measured.append({"import": seconds, "one read": best_of(lambda run=run: read_once(run), 0)[1]})
-            for text in ("analyze --only calibration", "analyze"):
+            for text in (QUICK, "analyze"):
                 measured[-1][text], peak = command(*text.split(), run)
                 print(f"{text}: {measured[-1][text]:.2f} s, {peak:.2f} GB", flush=True)
     for text, seconds in measured[1].items():

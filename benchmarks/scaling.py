@@ -18,8 +18,15 @@ GROWN = {
     "classes": (12, 10_000, 100),
     "deep": (200, 4000, 10),
 }
-# The options of each command that reads a run.
-COMMANDS = {"plan": ("--max-drop", 0.02), "analyze": (), "samples": (), "sets": (), "figures": ()}
+# `analyze` names its groups, since by default it does more on a small trace than on a large one.
+COMMANDS = {
+    "plan": "plan --max-drop 0.02",
+    "analyze": "analyze --only calibration,decisions,policies,anytime,sets",
+    "calibrators": "analyze --only calibrators",
+    "samples": "samples",
+    "sets": "sets",
+    "figures": "figures",
+}
 
 
 def timed(shape, commands, seed):
@@ -29,7 +36,7 @@ def timed(shape, commands, seed):
         os.sync()
         run = folder / "run"
         measured = {"import": command("import", folder / "logits.npy", "--labels", folder / "labels.npy", "-o", run)}
-        return measured | {each: command(each, run, *COMMANDS[each]) for each in commands}
+        return measured | {each: command(*COMMANDS[each].split(), run) for each in commands}
 
 
 def main(seed=0, commands=COMMANDS, along=GROWN):
@@ -38,7 +45,7 @@ def main(seed=0, commands=COMMANDS, along=GROWN):
         measured = base if shape == BASE else timed(shape, commands, seed)
         print(" x ".join(f"{size:,}" for size in shape))
         for name, (seconds, peak) in measured.items():
-            print(f"  {name:8} {seconds:6.2f} s {seconds / base[name][0]:5.1f}x {peak:5.2f} GB", flush=True)
+            print(f"  {name:12} {seconds:6.2f} s {seconds / base[name][0]:5.1f}x {peak:5.2f} GB", flush=True)
 
 
 if __name__ == "__main__":

@@ -109,3 +109,10 @@ def test_calibrators_wait_to_be_asked_for_on_a_large_trace(trace, tmp_path, monk
     assert set(ll.tables.analyze(tmp_path, only="calibrators").tables) == {"calibration"}
     ll.tables.analyze(tmp_path)
     assert (tmp_path / "tables" / "calibration.parquet").exists()
+
+
+def test_analyze_takes_a_choice_of_policies_beside_the_runs_own(trace, tmp_path):
+    ll.plan(trace := trace.save(tmp_path), accuracy=0.5).save(tmp_path)
+    tables = ll.tables.analyze(trace, only="policies", policy=["pcee", "static"]).tables
+    assert set(tables["policies"]["policy"]) == {"pcee", "static"}
+    assert tables["certified"]["target"].item() == 0.5

@@ -1,5 +1,6 @@
 """The `test` samples divided by class or by a column, for the tables that take `by`."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,6 +16,7 @@ from layerlens.trace.full_model import full_predictions
 MOST_NUMBERS, RANGES = 20, 5
 # Beyond this many, the rarest values of a column are pooled.
 MOST_VALUES = 100
+ISO_DATE = r"\d{4}-\d\d-\d\d"
 MISSING, OTHER = "(missing)", "(other)"
 
 
@@ -82,7 +84,7 @@ def _coded(trace: BaseTrace, by: str, rows: np.ndarray) -> tuple[np.ndarray, lis
 
 
 def _column_codes(column: pd.Series, name: str, how: str | None) -> tuple[np.ndarray, list[str]]:
-    column = column.convert_dtypes() if column.dtype == object else column
+    column = _typed(column)
     has_order = column.dtype.kind in "iufMm"
     if how == "all":
         return _most_common(column, len(column))
@@ -93,6 +95,15 @@ def _column_codes(column: pd.Series, name: str, how: str | None) -> tuple[np.nda
         forms = f"`{name}:all`, or a count of ranges such as `{name}:4`" if has_order else f"`{name}:all`"
         raise LayerlensError(f"Cannot divide by `{name}:{how}`. Use `{name}`, {forms}.")
     return _ranges(column, int(how))
+
+
+def _typed(column: pd.Series) -> pd.Series:
+    """Whole numbers with gaps arrive as objects, and the dates of a CSV file as text."""
+    column = column.convert_dtypes() if column.dtype == object else column
+    if column.dtype.kind == "O" and column.dropna().astype(str).str.match(ISO_DATE).all():
+        with suppress(ValueError):
+            return pd.to_datetime(column.astype("string"), format="ISO8601")
+    return column
 
 
 def _most_common(column: pd.Series, most: int) -> tuple[np.ndarray, list[str]]:
@@ -116,9 +127,12 @@ def _ranges(column: pd.Series, count: int) -> tuple[np.ndarray, list[str]]:
     wanted = (np.cumsum(sizes) - sizes / 2) * count // max(sizes.sum(), 1)
     _, firsts, places = np.unique(wanted, return_index=True, return_inverse=True)
     ends = [(values[first], values[last - 1]) for first, last in zip(firsts, [*firsts[1:], len(values)], strict=False)]
-    # As few digits as keep the ends apart.
-    distinct = {end for pair in ends for end in pair}
-    digits = next((d for d in range(3, 17) if len({_text(end, d) for end in distinct}) == len(distinct)), None)
+
+    def are_apart(digits: int) -> bool:
+        has_starts = len({_text(low, digits) for low, _ in ends}) == len(ends)
+        return has_starts and all(low == high or _text(low, digits) != _text(high, digits) for low, high in ends)
+
+    digits = next(filter(are_apart, range(3, 17)), None)
     names = [" to ".join(dict.fromkeys(_text(end, digits) for end in pair)) for pair in ends]
     return np.append(places, -1)[codes], names
 
@@ -126,7 +140,9 @@ def _ranges(column: pd.Series, count: int) -> tuple[np.ndarray, list[str]]:
 def _text(value: Any, digits: int | None = None) -> str:
     """Whole numbers that became floats beside a missing value lose their `.0`, and dates their midnight."""
     if isinstance(value, float | np.floating):
-        return np.format_float_positional(value, digits, fractional=abs(float(value)) >= 1, trim="-")
+        # Rounding never reaches the digits before the point.
+        precision = digits and max(digits, len(f"{abs(float(value)):.0f}"))
+        return np.format_float_positional(value, precision, fractional=False, trim="-")
     return str(value).removesuffix(" 00:00:00") if isinstance(value, pd.Timestamp) else str(value)
 
 

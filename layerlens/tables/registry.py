@@ -30,7 +30,8 @@ class Table:
     @cached_property
     def options(self) -> set[str]:
         """Those that `analyze` passes on."""
-        return set(signature(self.compute).parameters) - {"trace", "by"}
+        parameters = signature(self.compute).parameters.values()
+        return {each.name for each in parameters if each.kind is each.KEYWORD_ONLY} - {"by"}
 
     @property
     def is_breakdown(self) -> bool:
@@ -70,9 +71,8 @@ def table(
     return register
 
 
-def is_small(trace: BaseTrace) -> bool:
-    width = max(len(trace.classes), FEWEST_CLASSES) if isinstance(trace, Trace) else 1
-    return len(trace.layers) * len(trace) * width <= SMALL_TRACE
+def is_small(trace: Trace) -> bool:
+    return len(trace.layers) * len(trace) * max(len(trace.classes), FEWEST_CLASSES) <= SMALL_TRACE
 
 
 class Omissions(dict[str, str]):

@@ -74,7 +74,8 @@ def analyze(
     origin = Origin((trace.id,), Origin.of([home]).policy)
     for group in (groups := listed(only, GROUPS)):
         require_choice("analysis", group, GROUPS)
-    is_put_off = only is None and not is_small(trace)
+    is_large = isinstance(trace, Trace) and not is_small(trace)
+    is_put_off = only is None and is_large and len(trace.rows("test", labelled=True)) > 0
     if is_put_off:
         groups.remove(COSTLY_GROUP)
     for option in options:
@@ -97,7 +98,7 @@ def analyze(
     analysis = _compute(jobs, folder)
     with unchanged([home], origin if wanted.keys() & WITH_POLICY else origin.without_policy()):
         _save(analysis, origin, replaced=wanted)
-    if is_put_off and isinstance(trace, Trace):
+    if is_put_off:
         command = shlex.join(["layerlens", "analyze", str(home), "--only", COSTLY_GROUP, *(["--on", on] if on else [])])
         analysis.left_out[COSTLY_GROUP] = f"it is slow on a trace of this size. Ask for it with `{command}`"
     if isinstance(trace, RegressionTrace):
