@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 from layerlens.errors import LayerlensError, NotApplicable
 
 if TYPE_CHECKING:
-    from layerlens import analysis, figures, runtime, tables
+    from layerlens import analysis, export, figures, runtime, tables
     from layerlens.analysis.calibrators import calibrator
     from layerlens.analysis.policies import policy
     from layerlens.planning import NotCertified, Policy, plan
@@ -22,6 +22,7 @@ __all__ = [
     "Trace",
     "analysis",
     "calibrator",
+    "export",
     "figures",
     "load",
     "plan",

@@ -33,7 +33,14 @@ def _drops(trace: Trace) -> np.ndarray:
 
 @table("anytime", reads=("product",))
 def anytime(trace: Trace, *, product: Product = None) -> pd.DataFrame:
-    """One row per method and layer. `fell_back` counts the samples whose product had no class left."""
+    """One row per method and layer. `fell_back` counts the samples whose product had no class left.
+
+    Parameters
+    ----------
+    trace : Trace
+    product : dict, optional
+        The arguments of `Trace.product`.
+    """
 
     def rows_of(method: Trace) -> pd.DataFrame:
         readings = tested(method)
@@ -57,7 +64,13 @@ def anytime(trace: Trace, *, product: Product = None) -> pd.DataFrame:
 
 @table("anytime", reads=("product",))
 def monotonicity(trace: Trace, *, product: Product = None) -> pd.DataFrame:
-    """One row per method and size of drop: the share of samples whose label's probability ever falls by more."""
+    """One row per method and size of drop: the share of samples whose label's probability ever falls by more.
+
+    Parameters
+    ----------
+    trace, product
+        As for `anytime`.
+    """
     levels = np.array(diagnostics.DROP_LEVELS)
     return _by_method(
         trace,
@@ -68,7 +81,13 @@ def monotonicity(trace: Trace, *, product: Product = None) -> pd.DataFrame:
 
 @table("anytime", reads=("product",))
 def anytime_samples(trace: Trace, *, product: Product = None) -> pd.DataFrame:
-    """One row per method and labelled sample. `overthought` is right at some exit, but not at the last."""
+    """One row per method and labelled sample. `overthought` is right at some exit, but not at the last.
+
+    Parameters
+    ----------
+    trace, product
+        As for `anytime`.
+    """
 
     def rows_of(method: Trace) -> pd.DataFrame:
         correct = tested(method).label_rank == 0
@@ -80,7 +99,16 @@ def anytime_samples(trace: Trace, *, product: Product = None) -> pd.DataFrame:
 
 @table("anytime", reads=("product",))
 def trajectories(trace: Trace, *, samples: int = 20, product: Product = None) -> pd.DataFrame:
-    """One row per method, layer and one of a seeded few samples: the probability of its label."""
+    """One row per method, layer and one of a seeded few samples: the probability of its label.
+
+    Parameters
+    ----------
+    trace : Trace
+    samples : int
+        How many samples to follow.
+    product : dict, optional
+        The arguments of `Trace.product`.
+    """
     ids = trace.ids[trace.rows("test", labelled=True)]
     picked = seeded_order(ids, 0, "trajectories")[:samples]
 

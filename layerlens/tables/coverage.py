@@ -98,6 +98,20 @@ def sets(
     """One row per method and layer, and with `by` per class or value of a metadata column.
 
     `size` is a count of classes, or an interval's width. The sets are always fitted on all of `cal`.
+
+    Parameters
+    ----------
+    trace : Trace or RegressionTrace
+    method : str, or several, optional
+        Any of those of `prediction_sets`. By default, all.
+    alpha : float
+        The share of samples whose truth may be missed.
+    sequences : int
+        How many independent `avcs` sequences a regression interval intersects.
+    seed : int
+        Decides the methods' random draws.
+    by : str, optional
+        `class`, `prediction` or a column of the metadata, to divide the samples by.
     """
     require_level(alpha)
     omissions, divided = Omissions(), breakdown(trace, by)
@@ -129,13 +143,25 @@ def sets_by(
     sequences: int = 1,
     seed: int = 0,
 ) -> pd.DataFrame:
-    """`sets`, for each class or value of a metadata column."""
+    """`sets`, for each class or value of a metadata column.
+
+    Parameters
+    ----------
+    trace, by, method, alpha, sequences, seed
+        As for `sets`.
+    """
     return sets(trace, method=method, alpha=alpha, sequences=sequences, seed=seed, by=by)
 
 
 @table("sets", regression=True, when=lambda trace: isinstance(trace, RegressionTrace))
 def intervals(trace: RegressionTrace, *, alpha: float = 0.05, sequences: int = 1, seed: int = 0) -> pd.DataFrame:
-    """One row per method, layer and each of up to 2,000 samples. `x` is the input, if that is one number."""
+    """One row per method, layer and each of up to 2,000 samples. `x` is the input, if that is one number.
+
+    Parameters
+    ----------
+    trace, alpha, sequences, seed
+        As for `sets`.
+    """
     if not isinstance(trace, RegressionTrace):
         raise NotApplicable("it is for regression; `layerlens.prediction_sets` gives a classifier's sets")
     require_level(alpha)

@@ -87,6 +87,18 @@ def exits(
 
     With `by`, which is `class` or a column of the metadata, there is a row per value too, and each policy has one
     setting, as in `exits_by`.
+
+    Parameters
+    ----------
+    trace : Trace
+    policy : str, or several, optional
+        By default, all.
+    by : str, optional
+        `class`, `prediction` or a column of the metadata, to divide the samples by.
+    threshold : float, optional
+        Only this one, for the policies that take one.
+    max_drop : float
+        How far below the last layer an operating point may lie on `cal`. 0.01 is one point.
     """
     if by is None:
         frame = exit_shares(trace, policy)

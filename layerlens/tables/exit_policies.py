@@ -60,7 +60,16 @@ def _outcomes(trace: Trace, fitted: FittedPolicy, split: str) -> tuple[pd.DataFr
 
 @table("policies", reads=tuple(kind.transform for kind in POLICIES.values() if kind.transform))
 def policies(trace: Trace, *, policy: Names = None, split: str = "test") -> pd.DataFrame:
-    """One row per policy and threshold. `target_met` says whether the accuracy reached the threshold."""
+    """One row per policy and threshold. `target_met` says whether the accuracy reached the threshold.
+
+    Parameters
+    ----------
+    trace : Trace
+    policy : str, or several, optional
+        By default, all.
+    split : str
+        `test`, or `cal` to see what the policies were fitted on.
+    """
     omissions, frames = Omissions(), []
     for name in listed(policy, POLICIES):
         with omissions.attempt(name):
@@ -117,6 +126,12 @@ def operating_points(trace: Trace, *, max_drop: float = 0.01) -> pd.DataFrame:
     """One row per policy: its cheapest setting within `max_drop` of the last layer on `cal`, measured on `test`.
 
     `measure` says whether that is in accuracy or, without labels, in agreement.
+
+    Parameters
+    ----------
+    trace : Trace
+    max_drop : float
+        How far below the last layer an operating point may lie on `cal`. 0.01 is one point.
     """
     trace.required_rows("cal")
     omissions, frames = Omissions(), []

@@ -69,7 +69,15 @@ def _by_window(k: Windows, rows_of: Callable[[int], pd.DataFrame]) -> pd.DataFra
 def decisions(trace: Trace, *, k: Windows = None, by: str | None = None) -> pd.DataFrame:
     """One row per sample and window k. `prediction`, `agrees` and `correct` are those at the decision layer.
 
-    `by`, which is `class` or a column of the metadata, adds each sample's `value`.
+    `by` adds each sample's `value`.
+
+    Parameters
+    ----------
+    trace : Trace
+    k : int, or several, optional
+        A sample settles where its prediction stands for k more layers. By default 1 to 4.
+    by : str, optional
+        `class`, `prediction` or a column of the metadata, to divide the samples by.
     """
     ids, divided, frames = trace.ids[trace.rows("test")], breakdown(trace, by), []
     keys = {} if by is None else {"by": by, "value": np.array(divided.values)[divided.parts.part]}
@@ -127,6 +135,11 @@ def decision_summary(trace: Trace, *, k: Windows = None, by: str | None = None) 
 
     The paper's columns, `mean` to `awf`, count a sample that never settles as deciding at the last layer.
     The `settled_` columns leave those samples out, and the `never_` columns are about them alone.
+
+    Parameters
+    ----------
+    trace, k, by
+        As for `decisions`.
     """
     divided, depth = breakdown(trace, by), len(trace.layers)
     parts, layers = divided.parts, np.arange(depth)
@@ -164,7 +177,13 @@ def decision_summary(trace: Trace, *, k: Windows = None, by: str | None = None) 
 
 @table("decisions")
 def decisions_by(trace: Trace, by: str, *, k: Windows = None) -> pd.DataFrame:
-    """`decision_summary`, for each class or value of a metadata column."""
+    """`decision_summary`, for each class or value of a metadata column.
+
+    Parameters
+    ----------
+    trace, by, k
+        As for `decisions`.
+    """
     return decision_summary(trace, k=k, by=by)
 
 
@@ -178,6 +197,11 @@ def decision_layers(trace: Trace, *, k: Windows = None, by: str | None = None) -
 
     In the paper's columns, `count` to `awf_share`, the last layer holds the samples that never settle.
     The `settled_` columns leave them out, and `never_share` is theirs.
+
+    Parameters
+    ----------
+    trace, k, by
+        As for `decisions`.
     """
     divided, depth = breakdown(trace, by), len(trace.layers)
     parts, layers = divided.parts, np.arange(depth)
@@ -215,7 +239,13 @@ def flip_summary(trace: Trace) -> pd.DataFrame:
 
 @table("decisions")
 def decision_classes(trace: Trace, *, k: Windows = None) -> pd.DataFrame:
-    """One row per window k and class, with the means over its samples. `accuracy` is the last layer's."""
+    """One row per window k and class, with the means over its samples. `accuracy` is the last layer's.
+
+    Parameters
+    ----------
+    trace, k
+        As for `decisions`.
+    """
     trace.required_rows("test", labelled=True)
     labels, flipped = trace.labels[trace.rows("test")], flips(trace)
     present = np.unique(labels[labels >= 0])
