@@ -48,10 +48,10 @@ def test_the_scores_equal_their_literal_forms():
     labels[:5] = -1
     table = ranking(ll.Trace.from_logits(logits, labels), "hard").sort_values("sample_id")
     logs, answers = log_softmax(logits.astype(float), axis=2), logits.argmax(axis=2)
-    weights = np.exp((answers[3:, 5:] == labels[5:]).mean(axis=1) / 0.03)
+    weights = np.exp((answers[3:, 5:] == labels[5:]).mean(axis=1) / 0.02)
     for row in range(5, 500):
         own, label, sample = logs[:, row], labels[row], table.iloc[row]
-        evidence = np.delete(own, label, axis=1).max(axis=1) / 2 - own[:, label]
+        evidence = np.delete(own, label, axis=1).max(axis=1) / 4 - own[:, label]
         assert sample["suspect"] == pytest.approx(np.average(evidence[3:], weights=weights), abs=0.01)
         confidence = np.exp(own.max(axis=1))
         assert sample["hard"] == pytest.approx(1 - confidence[answers[:, row] == answers[-1, row]].sum() / 6, abs=1e-5)

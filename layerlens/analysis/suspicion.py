@@ -6,9 +6,11 @@ from layerlens.analysis.softmax import Readings
 
 MOST_JUDGES = 8
 # A layer that is this much less accurate than the best has 1 / e of its say.
-ACCURACY_SCALE = 0.03
+ACCURACY_SCALE = 0.02
 # Standard deviations by which two classes must be mixed up more often than others.
 CLEAR = 2
+# A strong rival is evidence too, but with many classes a wrong label often has several.
+RIVAL_POWER = 0.25
 TINY = 1e-30
 
 
@@ -25,7 +27,7 @@ def wrongness(readings: Readings, labels: np.ndarray) -> np.ndarray:
 def suspect_labels(readings: Readings, labels: np.ndarray, classes: int) -> tuple[np.ndarray, np.ndarray]:
     """The class that the deeper layers favour, and the evidence against the label, which is NaN without one.
 
-    The evidence is their weighted mean of ln(p(rival) ** 0.5 / p(label)), where the rival is the likeliest other
+    The evidence is their weighted mean of ln(p(rival) ** 0.25 / p(label)), where the rival is the likeliest other
     class. It rises by the log of `_mix_ups`.
     """
     layers, weights = _judges(readings.prediction, labels)
@@ -45,7 +47,7 @@ def suspect_labels(readings: Readings, labels: np.ndarray, classes: int) -> tupl
     known, scores = labels >= 0, np.full(len(labels), np.nan)
     if known.any():
         mix_ups = _mix_ups(favoured[known], support.max(axis=0)[known], labels[known], classes)
-        scores[known] = (weights @ (of_rival / 2 - of_label))[known] + np.log(mix_ups)
+        scores[known] = (weights @ (RIVAL_POWER * of_rival - of_label))[known] + np.log(mix_ups)
     return favoured, scores
 
 
