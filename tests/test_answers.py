@@ -316,6 +316,6 @@ def test_each_number_on_several_runs_is_the_tables(tmp_path):
     last, pair = tables["compare_layers"].groupby("model").last(), tables["equal_cost"].query("chosen").iloc[0]
     assert found == {
         "Accuracy": points(last["accuracy"], "large", "small"),
-        "At equal cost": [*points(pair, "accuracy", "small_accuracy"), f"{100 * pair['macs'] / 6:.1f}"],
+        "At equal cost": [f"{100 * pair['macs'] / 6:.1f}", *points(pair, "accuracy", "small_accuracy")],
         "Pareto front": list(map(str, tables["compare_policies"].query("pareto")["model"].value_counts())),
     }

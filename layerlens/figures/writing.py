@@ -97,7 +97,7 @@ def regenerate(
         own = names[number] + (f"-{number}" if names.count(names[number]) > 1 else "")
         folder = home / "figures" / (on or "") if output is None else Path(output, own if len(traces) > 1 else "")
         shown = _shown(tables, own_traces := [traces[run] for run in members], samples)
-        report = Report(names[number], own_traces, shown, _day_saved(saved, tables), on, samples)
+        report = Report(names[number], own_traces, shown, _day_saved(saved, tables), on)
         jobs.append((report, members, origin, folder))
     results = []
     for report, members, origin, folder in jobs:

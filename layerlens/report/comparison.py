@@ -35,8 +35,8 @@ def _accuracy(layers: pd.DataFrame) -> str:
 
 def _equal_cost(pairs: pd.DataFrame) -> str:
     sentences = [
-        f"{row['model']} with exits has {_over_runs(row, 'accuracy')}, and {row['small_model']} in full has "
-        f"{_over_runs(row, 'small_accuracy')}, at {percent(row['macs'] / row['small_macs'])} of the latter's cost."
+        f"For {percent(row['macs'] / row['small_macs'])} of the cost of {row['small_model']}, {row['model']} with "
+        f"exits has {_over_runs(row, 'accuracy')}, against {_over_runs(row, 'small_accuracy')}."
         for _, row in pairs[pairs["chosen"]].iterrows()
     ]
     return " ".join([*sentences, "These exits were tuned on the calibration samples, and promise nothing."])

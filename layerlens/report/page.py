@@ -14,6 +14,7 @@ from markupsafe import Markup, escape
 from layerlens.report.answers import Answer, answers, how_to_read, next_steps
 from layerlens.report.comparison import chance_warnings, comparison_findings
 from layerlens.report.papers import paper_findings
+from layerlens.report.privacy import shows_samples
 from layerlens.report.results import Results, Tables
 from layerlens.report.sample_list import SampleList, sample_list
 from layerlens.report.slider import Slider, slider_for
@@ -74,7 +75,6 @@ class Report:
     tables: Tables
     analysed: date
     on: str | None = None
-    has_samples: bool = True
     pictures: Sequence[Picture] = ()
     printed: Sequence[PrintedTable] = ()
 
@@ -109,6 +109,7 @@ def render_report(report: Report) -> str:
     words = _words(report)
     return environment.get_template("report.html.jinja").render(
         report=report,
+        has_samples=any(shows_samples(*item) for item in report.tables.items()),
         facts=_facts(report),
         warnings=chance_warnings(report.traces),
         sections=list(_sections(report, words)),

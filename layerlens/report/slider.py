@@ -68,7 +68,10 @@ def slider_for(results: Results) -> Slider | None:
     if own is not None and has_values(tables["certified"], measure):
         # At the same target, the run's policy takes the place of the other, so that a target has one result.
         start = aimed_at(own, measure) or own[measure] + 1e-9
-        stops[start] = _stop(results, own, measure, saving(own["planned_cost"], own["cost_unit"]), None)
+        saves = saving(own["planned_cost"], own["cost_unit"])
+        if own["cost_unit"] != unit:
+            saves += f" It runs {percent(own['cost'])} of its {UNITS[unit]}."
+        stops[start] = _stop(results, own, measure, saves, None)
     places = sorted(stops)
     full = without_exits(results) if measure == ACCURACY else None
     reference = full and f"Without exits, {full[0]} has an accuracy of {percent(full[1])}."
