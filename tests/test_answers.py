@@ -124,6 +124,16 @@ def test_each_number_on_the_runs_policy_is_the_tables(planned):
     assert text in " ".join(describe_plan(planned.tables).split())
 
 
+@pytest.mark.parametrize(("reached", "words"), [(0.8, None), (0.7998, "by chance"), (0.7, "clearly short")])
+def test_the_verdict_says_when_the_test_samples_miss_the_promise(planned, reached, words):
+    row = planned.tables["certified"].assign(
+        goal="accuracy", target=0.8, accuracy=reached, accuracy_high=reached + 0.02
+    )
+    verdict = " ".join(describe_plan(planned.tables | {"certified": row}).split())
+    assert words in verdict if words else "short of" not in verdict
+    assert ("accuracy is 80.0%" in verdict) == (words is None)
+
+
 def test_each_number_on_the_papers_methods_is_the_tables(analysed):
     tables = analysed[0].tables
     found = {heading: numbers(text) for heading, text in paper_findings(analysed[0]).items()}

@@ -30,7 +30,7 @@ def _accuracy(layers: pd.DataFrame) -> str:
         for _, row in last.sort_values("accuracy", ascending=False, kind="stable").iterrows()
     ]
     spread = " After ± comes the standard deviation over seeds." if (last["runs"] > 1).any() else ""
-    return f"At the last layer, {in_words(models)}.{spread}"
+    return f"At the last layer, {in_words(models)}.{spread} Each run's own answers have the intervals."
 
 
 def _equal_cost(pairs: pd.DataFrame) -> str:
