@@ -29,5 +29,5 @@ $(BIN)/pip:
 	touch $@
 
 .venv/installed-dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev,transformers]'
+	$(BIN)/pip install --quiet --editable '.[dev,onnx,transformers]'
 	touch $@ .venv/installed

@@ -28,6 +28,7 @@ COMMANDS: list[Callable[..., None]] = [
     offline.figures,
     samples.sets,
     planning.plan,
+    deployment.export,
     deployment.predict,
     deployment.bench,
 ]

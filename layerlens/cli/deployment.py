@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 from layerlens.cli.allocator import keep_freed_memory
 from layerlens.cli.options import BatchSize, Data, Device, Label, Limit, Overwrite, Run, SkipUnreadable, Text
@@ -16,8 +16,42 @@ OtherModel = Annotated[str | None, Option("--model", metavar="MODEL", help="If i
 OtherWeights = Annotated[Path | None, Option("--weights", metavar="FILE", help="If the run's own have moved.")]
 
 
-def predict(
+def export(
     run: Run,
+    data: Annotated[str, Argument(help="The data that the run was made from.")],
+    output: Annotated[Path, Option("--output", "-o", metavar="FILE.onnx", help="The file to write.")],
+    int8: Annotated[bool, Option("--int8", help="Quantise as much of the model as the goal allows.")] = False,
+    batch_size: Annotated[int | None, Option(metavar="N", help="The batch size that will be served.")] = None,
+    test: Annotated[str | None, Option(metavar="DATA", help="As it was given to `extract`.")] = None,
+    model: OtherModel = None,
+    weights: OtherWeights = None,
+    label: Label = None,
+    text: Text = None,
+    overwrite: Overwrite = False,
+) -> None:
+    """Write one ONNX file that exits early, certified for the goal of the run's policy."""
+    from layerlens.export import export
+    from layerlens.export.verdict import describe_export
+
+    exported = export(
+        run,
+        data,
+        output,
+        int8=int8,
+        batch_size=batch_size,
+        test=test,
+        label=label,
+        text=text or (),
+        model=model,
+        weights=weights,
+        overwrite=overwrite,
+    )
+    print(describe_export(exported))
+    print(f"Next: layerlens bench {run} {data} --onnx {output}")
+
+
+def predict(
+    run: Annotated[Path, Argument(metavar="RUN|FILE.onnx", help="A run folder, or a file from `export`.")],
     data: Data,
     output: Annotated[Path, Option("--output", "-o", metavar="FILE", help="The Parquet file to write.")],
     policy: Policy = None,

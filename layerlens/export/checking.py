@@ -1,12 +1,13 @@
 """Runs the finished file on every `cal` sample, and beside the whole model on the clock."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
 from layerlens.analysis.seeding import seeded_order
-from layerlens.engine import open_session
+from layerlens.engine import Feed, open_session
 from layerlens.errors import LayerlensError
 from layerlens.export.composing import compose, whole_model
 from layerlens.export.forms import READ_TOGETHER, Form
@@ -56,14 +57,16 @@ def require_the_runs_samples(exact: Form) -> None:
 def build(form: Form, policy: Policy, planned_on: Trace, batch_size: int) -> Built:
     """Refuses a file that does not do what the policy does on `planned_on`."""
     layers = list(form.network.logits)
-    model = compose(form.network, [gate.at(layers[gate.layer]) for gate in policy.gates]).SerializeToString()
+    model = compose(
+        form.network, [replace(gate, layer=layers[gate.layer]) for gate in policy.gates]
+    ).SerializeToString()
     session, count = open_session(model), len(planned_on)
     prediction, layer = np.zeros(count, int), np.zeros(count, int)
     with progress("Checking the file", count, "samples") as advance:
         for places, feed in form.samples.cal(np.arange(count), batch_size):
             prediction[places], layer[places] = session.run(["prediction", "layer"], feed)
             advance(len(places))
-    gate, planned = np.searchsorted(layers, layer), policy.taken(planned_on.readings("cal"))
+    gate, planned = np.searchsorted(layers, layer), policy.exits(planned_on)
     differs = (gate != planned) | (prediction != planned_on.readings("cal").prediction[planned, np.arange(count)])
     if differs.sum() > TIES + MOST_TIED * count:
         raise LayerlensError(
@@ -78,10 +81,11 @@ def speedup_over_whole(built: Built, ids: np.ndarray, batch_size: int) -> float:
     places = np.sort(seeded_order(ids, 0, "timing")[: max(TIMED_SAMPLES, 4 * batch_size)])
     feeds = [feed for _, feed in built.form.samples.cal(places, batch_size)]
 
-    def run_all(session: object) -> None:
-        for feed in feeds:
-            session.run(None, feed)  # type: ignore[attr-defined]
-
     sessions = open_session(whole_model(built.form.network)), open_session(built.model)
-    whole, ours = median_seconds([partial(run_all, session) for session in sessions], least_rounds=1)
+    whole, ours = median_seconds([partial(_run_all, session, feeds) for session in sessions], least_rounds=1)
     return float(whole / ours)
+
+
+def _run_all(session: Any, feeds: list[Feed]) -> None:
+    for feed in feeds:
+        session.run(None, feed)

@@ -23,8 +23,8 @@ HARMLESS = 1.2
 JUDGING_SAMPLES, SHARE_OF_SLACK, USUAL_SLACK = 512, 0.25, 0.04
 
 
-def quantiser_for(network: Network, samples: Samples) -> Quantiser:
-    return Quantiser(network, samples.training(RANGE_SAMPLES, RANGE_BATCH))
+def quantiser_for(network: Network, samples: Samples, may_be_traced: bool = False) -> Quantiser:
+    return Quantiser(network, samples.training(RANGE_SAMPLES, RANGE_BATCH, may_be_traced))
 
 
 def choose_int8(exact: Form, goal: Goal, seed: int) -> Form | None:

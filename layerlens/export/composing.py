@@ -34,6 +34,12 @@ def compose(network: Network, gates: Sequence[Gate]) -> ModelProto:
     return as_model(add.graph([*network.inputs, audit_input], outputs))
 
 
+def whole_model(network: Network, layer: int | None = None) -> bytes:
+    """With no exits but the one at `layer`, or the last."""
+    layer = max(network.logits) if layer is None else layer
+    return compose(network.with_exits([layer]), [Gate(layer, "")]).SerializeToString()
+
+
 def _from_stage(
     add: Builder,
     network: Network,

@@ -111,9 +111,9 @@ def _grouped(node: NodeProto, weight: np.ndarray) -> np.ndarray:
     return weight.reshape(attributes_of(node).get("group", 1), -1, weight.shape[1], weight[0, 0].size)
 
 
-def _weight_reach(readers: list[tuple[NodeProto, np.ndarray]], reach: np.ndarray) -> np.ndarray:
+def _weight_reach(grouped: list[np.ndarray], reach: np.ndarray) -> np.ndarray:
     """Each input channel's largest weight. A convolution per channel takes any scale, so it asks for even channels."""
-    mixing = [np.abs(_grouped(node, w)).max(axis=(1, 3)).ravel() for node, w in readers if w.shape[1] > 1]
+    mixing = [np.abs(weight).max(axis=(1, 3)).ravel() for weight in grouped if weight.shape[2] > 1]
     return np.max(mixing, axis=0) if mixing else 1 / np.where(reach > 0, reach, 1)
 
 

@@ -31,19 +31,21 @@ class Samples(ABC):
         self.traced, self.cal_ids = trace.ids, trace.ids[trace.rows("cal")]
 
     @classmethod
-    def of(cls, parts: Parts, trace: Trace, data: Any, test: Any, label: str | None, text: Sequence[str]) -> "Samples":
+    def of(
+        cls, parts: Parts, trace: Trace, data: Any, test: Any, label: str | None, text: str | Sequence[str]
+    ) -> "Samples":
         if isinstance(data, str | Path):
             return _FromFiles(parts, trace, *open_sources(parts.description, data, test, label, text))
         return _FromLoaders(parts, trace, Loader.of(data), None if test is None else Loader.of(test))
 
-    def training(self, count: int, batch_size: int) -> list[Feed]:
-        """Up to `count` samples that are in neither `cal` nor `test`."""
-        if not (feeds := list(self._training(count, batch_size))):
+    def training(self, count: int, batch_size: int, may_be_traced: bool = False) -> list[Feed]:
+        """Up to `count` samples that are in neither `cal` nor `test`, unless they may be."""
+        if not (feeds := list(self._training(count, batch_size, self.traced[:0] if may_be_traced else self.traced))):
             raise LayerlensError("int8 is fitted on training samples, and the data has none. Give the run's own data.")
         return feeds
 
     @abstractmethod
-    def _training(self, count: int, batch_size: int) -> Iterator[Feed]: ...
+    def _training(self, count: int, batch_size: int, avoided: np.ndarray) -> Iterator[Feed]: ...
 
     @abstractmethod
     def cal(self, places: np.ndarray, batch_size: int) -> Iterator[Placed]:
@@ -62,9 +64,9 @@ class _FromFiles(Samples):
         super().__init__(parts, trace)
         self.main, self.held_out, self.lengths = main, held_out, trace.lengths_in("cal")
 
-    def _training(self, count: int, batch_size: int) -> Iterator[Feed]:
+    def _training(self, count: int, batch_size: int, avoided: np.ndarray) -> Iterator[Feed]:
         ids = self.main.ids if self.held_out is None else RESERVE + self.main.ids.astype(object)
-        train = limited(self.main.subset(~pd.Index(ids).isin(self.traced)), count, seed=0)
+        train = limited(self.main.subset(~pd.Index(ids).isin(avoided)), count, seed=0)
         return self._feeds(train, batch_size)
 
     def cal(self, places: np.ndarray, batch_size: int) -> Iterator[Placed]:
@@ -90,9 +92,9 @@ class _FromLoaders(Samples):
         super().__init__(parts, trace)
         self.main, self.held_out = main, held_out
 
-    def _training(self, count: int, batch_size: int) -> Iterator[Feed]:
+    def _training(self, count: int, batch_size: int, avoided: np.ndarray) -> Iterator[Feed]:
         for ids, batch in _with_ids(self.main):
-            rows = np.flatnonzero(~np.isin(ids, self.traced if self.held_out is None else ()))[:count]
+            rows = np.flatnonzero(~np.isin(ids, avoided if self.held_out is None else ()))[:count]
             yield from (self._feed(batch, ids, rows[span]) for span in spans(len(rows), batch_size))
             if not (count := count - len(rows)):
                 return

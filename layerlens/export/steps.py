@@ -22,16 +22,18 @@ from layerlens.export.samples import Samples
 from layerlens.export.stages import cut
 from layerlens.files.access import write_bytes
 from layerlens.models.signature import Padding, TokenMask
+from layerlens.models.timing import _is_bare
 from layerlens.planning.audit import disagreement_bound
 from layerlens.planning.certify import certify, certify_among
 from layerlens.planning.goals import BUDGET
-from layerlens.planning.policy import Policy
+from layerlens.planning.policy import Policy, binding_of
 from layerlens.planning.variants import passes_again
 from layerlens.progress import note
-from layerlens.runtime.loading import load_parts
+from layerlens.runtime.loading import load as load_runtime
 from layerlens.runtime.onnx_file import Card
 from layerlens.runtime.parts import Parts
 from layerlens.trace import Trace, load
+from layerlens.trace.full_model import full_model_words
 
 # Each exit nests the rest of the model one graph deeper, and protocol buffers can be read to about 30.
 MOST_EXITS = 24
@@ -86,7 +88,7 @@ def export(
     run, output = Path(run).expanduser(), Path(output).expanduser()
     _require_free(output, overwrite)
     policy = Policy.load(run)
-    parts, trace = load_parts(run, policy, model, weights, token_mask), load(run)
+    parts, trace = load_runtime(run, model=model, weights=weights, token_mask=token_mask, device="cpu").parts, load(run)
     assert isinstance(trace, Trace)
     samples = Samples.of(parts, trace, data, test, label, text)
     # In float, and for no particular batch size, the run's own policy should carry over.
@@ -103,11 +105,14 @@ def export(
 
     built = None
     if carries_over and set(policy.layers) <= set(layers):
-        own = replace(policy, gates=tuple(gate.at(layers.index(gate.layer)) for gate in policy.gates))
+        gates = tuple(replace(gate, layer=layers.index(gate.layer)) for gate in policy.gates)
+        own = replace(policy, gates=gates, bound_to=binding_of(cal))
         built = _if_it_passes(build(exact, own, cal, batch_size), cal)
-    built = built or _certified(exact, policy, int8, batch_size)
+    if built is None:
+        built = _certified(exact, policy, int8, batch_size)
+        built = replace(built, policy=replace(built.policy, full_model=full_model_words(trace)))
 
-    card = _card(built, parts, replace(built.policy, full_model=built.policy.full_model), batch_size)
+    card = _card(built, parts, batch_size)
     write_bytes(card.attached_to(built.model), output)
     shares = tuple(float((built.gate == layer).mean()) for layer in built.policy.layers)
     speedup = speedup_over_whole(built, cal.ids, batch_size)
@@ -125,7 +130,7 @@ def _candidate_exits(parts: Parts, required: Sequence[int]) -> list[int]:
     """A tap on a bare convolution would keep it from merging with its batch norm, so it is left out."""
     sites = parts.description.sites
     last = len(sites) - 1
-    free = [layer for layer in range(last) if not parts.entry.is_bare(sites[layer].tap)]
+    free = [layer for layer in range(last) if not _is_bare(parts, sites[layer].tap)]
     if len(layers := sorted({*free, *required, last})) <= MOST_EXITS:
         return layers
     return sorted({*np.take(free, np.linspace(0, len(free) - 1, MOST_EXITS - 1).astype(int)).tolist(), last})
@@ -167,8 +172,9 @@ def _certified(exact: Form, policy: Policy, int8: bool, batch_size: int) -> Buil
     return build(exact, certify(trace, goal, cost, seed, policy.class_drop), trace, batch_size)
 
 
-def _card(built: Built, parts: Parts, policy: Policy, batch_size: int) -> Card:
-    description, signature, bound = parts.description, parts.description.signature, policy.disagreement_bound
+def _card(built: Built, parts: Parts, batch_size: int) -> Card:
+    description, signature, policy = parts.description, parts.description.signature, built.policy
+    bound = policy.disagreement_bound
     if bound is None:
         bound = disagreement_bound(built.prediction != built.form.assumed.readings("cal").prediction[-1])
     return Card(

@@ -19,11 +19,11 @@ from layerlens.planning.policy import Gate
 LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 50, 1.0
 
 
-def median_seconds(calls: Sequence[Callable[[], object]]) -> np.ndarray:
+def median_seconds(calls: Sequence[Callable[[], object]], least_rounds: int = LEAST_ROUNDS) -> np.ndarray:
     """Of each call. They take turns, after a round that prepares the kernels."""
     rounds: list[list[float]] = []
     started = perf_counter()
-    while len(rounds) <= LEAST_ROUNDS or (len(rounds) <= MOST_ROUNDS and perf_counter() - started < SECONDS):
+    while len(rounds) <= least_rounds or (len(rounds) <= MOST_ROUNDS and perf_counter() - started < SECONDS):
         rounds.append([])
         for call in calls:
             before = perf_counter()

@@ -11,22 +11,46 @@ from layerlens.tables.measures import has_values
 from layerlens.trace.full_model import LAST_PROBE
 
 
-def describe_bench(result: Mapping[str, Any]) -> str:
+def _names(result: Mapping[str, Any]) -> dict[str, str]:
+    """Of the rows, by their prefixes."""
     full = "full model, to the last probe" if result["full_model"] == LAST_PROBE else "full model"
-    names = {"": result["policy"], "full_": full, "cut_": f"plain cut at layer {result['cut_layer']}"}
+    cut = f"plain cut at layer {result['cut_layer']}"
+    if "speedup_over_int8" not in result:
+        return {"": result["policy"], "full_": full, "cut_": cut}
+    return {
+        "full_": f"{full}, torch",
+        "onnx_": f"{full}, ONNX Runtime",
+        "int8_": f"{full}, ONNX Runtime, int8",
+        "cut_": f"{cut}, int8",
+        "torch_": "the run's policy, torch",
+        "": f"{result['policy']}, {result['precision']}",
+    }
+
+
+def describe_bench(result: Mapping[str, Any]) -> str:
     formats = {"throughput": ("samples/s", ",.1f")}
     formats |= {f"latency_{name}_ms": (f"{name} ms", ".2f") for name in ("mean", "median", "p95")}
-    rows = [
+    frame = pd.DataFrame(
         {"model": name} | {key: result.get(prefix + key) for key in (*SHARES, *formats)}
-        for prefix, name in names.items()
+        for prefix, name in _names(result).items()
         if prefix + "throughput" in result
-    ]
-    frame = pd.DataFrame(rows)
-    measured = {name: (name, ".1%") for name in reversed(SHARES) if has_values(frame, name)}
-    return (
-        f"{grid(frame, {'model': ('', 's')} | measured | formats)}\n\n"
-        f"In batches of {result['batch_size']}: {result['speedup']:.2f} times the full model's throughput "
-        f"({result['predicted_speedup']:.2f} predicted).\n"
-        f"One sample at a time, as in the ms columns: {result['latency_speedup']:.2f} times as fast on average.\n"
-        f"Measured on {result['samples']:,} samples, on {result['device']}, without decoding."
     )
+    measured = {name: (name, ".1%") for name in reversed(SHARES) if has_values(frame, name)}
+    in_batches, alone = f"{result['speedup']:.2f} times the full model's throughput", result["latency_speedup"]
+    if "speedup_over_int8" in result:
+        in_batches += f" in torch, and {result['speedup_over_int8']:.2f} times that in int8"
+        singly = f"{alone:.2f} and {result['latency_speedup_over_int8']:.2f} times as fast"
+    else:
+        in_batches += f" ({result['predicted_speedup']:.2f} predicted)"
+        singly = f"{alone:.2f} times as fast"
+    lines = [
+        grid(frame, {"model": ("", "s")} | measured | formats) + "\n",
+        f"In batches of {result['batch_size']}: {in_batches}.",
+        f"One sample at a time, as in the ms columns: {singly} on average.",
+        f"Measured on {result['samples']:,} samples, on {result['device']}, without decoding.",
+    ]
+    if result["audit"]:
+        lines.append(f"That includes the audit, which also sends {100 * result['audit']:g}% of the samples to the end.")
+    if result["audit_alarms"]:
+        lines.append("The audit raised an alarm on this data, so the full model gave some of the answers.")
+    return "\n".join(lines)

@@ -1,6 +1,6 @@
 """`bench`: the clock time of a policy, the full model and the best plain cut, taking turns on the same inputs."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice
 from pathlib import Path
@@ -23,7 +23,9 @@ from layerlens.planning.scoring import mean_cost
 from layerlens.progress import note, progress
 from layerlens.runtime.deciders import Certified, PlainCut
 from layerlens.runtime.inputs import as_given, batches_of, open_inputs
-from layerlens.runtime.model import EarlyExitModel, Prediction
+from layerlens.runtime.model import EarlyExitModel
+from layerlens.runtime.onnx_model import OnnxModel
+from layerlens.runtime.serving import Prediction, Serving
 from layerlens.tables.certificate import best_plain_cut
 from layerlens.trace import Trace, load
 from layerlens.trace.folder.derived import locked
@@ -35,7 +37,7 @@ SHORT_TURN_SECONDS = 5
 LATENCY_SAMPLES = 200
 
 
-class _Samples(NamedTuple):
+class Samples(NamedTuple):
     """`batches` is gone through once. `singles` are batches of one, for the latency."""
 
     labels: np.ndarray
@@ -67,33 +69,47 @@ def bench(
     -------
     Speed-ups, and the accuracy, agreement and speed of the policy, the `full_` model and the plain `cut_`.
     """
-    trace, decider = load(model.parts.run), model.decider
+    trace, decider = trace_of(model), model.decider
+    whole, cut = with_classifier(trace), plain_cut_for(model, trace)
+    models: dict[str, Serving] = {"": model, "full_": cut_at(model, len(whole.layers) - 1)}
+    if cut is not None:
+        models["cut_"] = cut_at(model, cut)
+    costs, exits = whole.costs_in(), decider.exits(trace, "test")
+    predicted = costs.cut_at(len(whole.layers) - 1) / mean_cost(costs, decider.layers, exits, trace.lengths_in("test"))
+    setting = {"policy": decider.name, "threshold": decider.threshold, "setting": decider.setting}
+    result = setting | race(models, trace, samples_for(model, trace, data, limit, label, text))
+    result |= {"predicted_speedup": predicted, "cut_layer": cut, "device": describe(model.device)}
+    with locked(model.parts.run):
+        if not isinstance(decider, Certified) or decider.policy == planned_for(trace):
+            replace_latency(model.parts.run, model.description.trace, setting, result)
+    return result
+
+
+def trace_of(model: EarlyExitModel) -> Trace:
+    trace = load(model.parts.run)
     if not isinstance(trace, Trace) or trace.id != model.description.trace:
         raise LayerlensError(f"{model.parts.run} has changed since the model was loaded. Load it again.")
-    samples = (
-        _from_path(model, trace, open_inputs(model, data, label, text), limit)
-        if isinstance(data, str | Path)
-        else _from_loader(trace, data, limit)
-    )
-    policy, whole = decider.policy if isinstance(decider, Certified) else None, with_classifier(trace)
-    full, cut = len(whole.layers) - 1, best_plain_cut(whole, policy or decider.exits(trace, "cal"))
-    models = {"": model}
-    for prefix, layer in (("full_", full), ("cut_", cut)):
-        if layer is not None:
-            models[prefix] = EarlyExitModel(model.parts, PlainCut(layer), model.device, model.batch_size)
+    return trace
+
+
+def plain_cut_for(model: EarlyExitModel, trace: Trace) -> int | None:
+    decider = model.decider
+    rival = decider.policy if isinstance(decider, Certified) else decider.exits(trace, "cal")
+    return best_plain_cut(with_classifier(trace), rival)
+
+
+def cut_at(model: EarlyExitModel, layer: int) -> EarlyExitModel:
+    return EarlyExitModel(model.parts, PlainCut(layer), model.device, model.batch_size)
+
+
+def race(models: Mapping[str, Serving], trace: Trace, samples: Samples) -> dict[str, Any]:
+    """Each model's figures, under its name as a prefix. Ours has no name, and `full_` is the reference."""
     seconds, answers = _throughput(models, samples, samples_vary=trace.lengths is not None)
     latencies = _latency(models, samples.singles)
-    costs, lengths = whole.costs_in(), trace.lengths_in("test")
     result: dict[str, Any] = {
-        "policy": decider.name,
-        "threshold": decider.threshold,
-        "setting": decider.setting,
         "speedup": seconds["full_"] / seconds[""],
-        "predicted_speedup": costs.cut_at(full)
-        / mean_cost(costs, decider.layers, decider.exits(trace, "test"), lengths),
         "latency_speedup": float(latencies["full_"].mean() / latencies[""].mean()),
         "full_model": full_model_words(trace),
-        "cut_layer": cut,
     }
     for prefix in models:
         right, milliseconds = (answers[prefix] == samples.labels)[samples.labels >= 0], 1000 * latencies[prefix]
@@ -103,22 +119,27 @@ def bench(
         result[f"{prefix}latency_mean_ms"] = float(milliseconds.mean())
         result[f"{prefix}latency_median_ms"] = float(np.median(milliseconds))
         result[f"{prefix}latency_p95_ms"] = float(np.quantile(milliseconds, 0.95))
-    result |= {"samples": len(samples.labels), "batch_size": model.batch_size, "device": describe(model.device)}
-    with locked(model.parts.run):
-        if policy in (None, planned_for(trace)):
-            setting = {key: result[key] for key in ("policy", "threshold", "setting")}
-            replace_latency(model.parts.run, model.description.trace, setting, result)
-    return result
+    audit = models[""].audit
+    result |= {"audit": audit.share if audit else 0.0, "audit_alarms": audit.alarms if audit else 0}
+    return result | {"samples": len(samples.labels), "batch_size": models[""].batch_size}
 
 
-def _from_path(model: EarlyExitModel, trace: Trace, source: Source, limit: int | None) -> _Samples:
+def samples_for(
+    model: EarlyExitModel, trace: Trace, data: Any, limit: int | None, label: str | None, text: str | Sequence[str]
+) -> Samples:
+    if isinstance(data, str | Path):
+        return _from_path(model, trace, open_inputs(model, data, label, text), limit)
+    return _from_loader(trace, data, limit)
+
+
+def _from_path(model: EarlyExitModel, trace: Trace, source: Source, limit: int | None) -> Samples:
     source = limited(_tested(model, trace, source), limit, seed=0)
-    return _Samples(
+    return Samples(
         source.labels, batches_of(model, source), _singles(batches_of(model, limited(source, LATENCY_SAMPLES, seed=0)))
     )
 
 
-def _from_loader(trace: Trace, data: Any, limit: int | None) -> _Samples:
+def _from_loader(trace: Trace, data: Any, limit: int | None) -> Samples:
     loader, batches, count = Loader.of(data), [], 0
     for batch in map(as_batch, loader.batches):
         batches.append(batch)
@@ -130,7 +151,7 @@ def _from_loader(trace: Trace, data: Any, limit: int | None) -> _Samples:
     answers, rows = np.concatenate([batch.answers for batch in batches]), np.arange(count)
     source = as_source("the data loader", rows, answers, rows, loader.classes, regression=False)
     is_named = loader.classes and None not in find_labels(loader.classes, label_lookup(trace.classes))
-    return _Samples((relabel(source, trace.classes) if is_named else source).labels, batches, _singles(batches))
+    return Samples((relabel(source, trace.classes) if is_named else source).labels, batches, _singles(batches))
 
 
 def _singles(batches: Iterable[Batch]) -> list[Any]:
@@ -155,7 +176,13 @@ def _tested(model: EarlyExitModel, trace: Trace, source: Source) -> Source:
     return source
 
 
-def _timed(model: EarlyExitModel, batches: Sequence[Any]) -> tuple[float, Prediction]:
+def _timed(model: Serving, batches: Sequence[Any]) -> tuple[float, Prediction]:
+    if isinstance(model, OnnxModel):
+        # A server hands the file its arrays directly.
+        feeds = list(model.feeds(batches))
+        started = perf_counter()
+        prediction = model.run(feeds)
+        return perf_counter() - started, prediction
     synchronise(model.device)
     started = perf_counter()
     prediction = model.stream(batches)  # It ends by copying to the CPU, which waits for the device.
@@ -176,19 +203,20 @@ def _turns(batches: Iterable[Batch]) -> Iterator[list[Any]]:
 
 
 def _throughput(
-    models: dict[str, EarlyExitModel], samples: _Samples, samples_vary: bool
+    models: Mapping[str, Serving], samples: Samples, samples_vary: bool
 ) -> tuple[dict[str, float], dict[str, np.ndarray]]:
     seconds = dict.fromkeys(models, 0.0)
     answers: dict[str, list[np.ndarray]] = {name: [] for name in models}
     with progress("Throughput", len(samples.labels), "samples") as advance:
         for number, turn in enumerate(_turns(samples.batches)):
             for name in np.roll(list(models), number).tolist():
-                if number == 0:
-                    # Kernels are prepared once for each shape, and texts come in many.
-                    models[name].stream(turn if samples_vary else turn[:1])
+                # Kernels are prepared once for each shape, and texts come in many.
+                is_new = number == 0 and samples_vary
+                if number == 0 and not is_new:
+                    models[name].stream(turn[:1])
                 elapsed, prediction = _timed(models[name], turn)
-                if elapsed < SHORT_TURN_SECONDS:
-                    # Preparing kernels for a new size of last batch, which happens once, would dominate it.
+                if is_new or elapsed < SHORT_TURN_SECONDS:
+                    # In a short turn, preparing for a new size of last batch would dominate.
                     elapsed, prediction = _timed(models[name], turn)
                 seconds[name] += elapsed
                 answers[name].append(prediction.prediction.numpy())
@@ -196,7 +224,7 @@ def _throughput(
     return seconds, {name: np.concatenate(parts) for name, parts in answers.items()}
 
 
-def _latency(models: dict[str, EarlyExitModel], singles: Sequence[Any]) -> dict[str, np.ndarray]:
+def _latency(models: Mapping[str, Serving], singles: Sequence[Any]) -> dict[str, np.ndarray]:
     seconds: dict[str, list[float]] = {name: [] for name in models}
     with progress("Latency", len(singles), "samples") as advance:
         # In turns of several samples, since one model evicts another's weights from the cache.

@@ -13,7 +13,8 @@ from layerlens.data.tokens import Tokenizing
 from layerlens.engine import require_onnx
 from layerlens.errors import LayerlensError
 from layerlens.files.access import CHECKSUM, Damaged, digest, reading, require_checksum, require_known_version
-from layerlens.models.signature import Input
+from layerlens.models.signature import Input, Padding, Signature
+from layerlens.planning.goals import Goal
 
 KEY, FORMAT, VERSION = "layerlens", "layerlens-onnx", 1
 AUDIT = "audit"
@@ -34,18 +35,24 @@ class Card:
     """
 
     promise: str
+    goal: Goal
     precision: str
     classes: tuple[str, ...]
     layers: tuple[str, ...]
     exits: tuple[int, ...]
     inputs: tuple[Input, ...]
+    padding: Padding | None
+    pads: tuple[int, ...] | None
     preprocessing: Preprocessing | None
     tokenizing: Tokenizing | None
     columns: list[str] | None
     batch_size: int
     disagreement_bound: float
-    predicted_speedup: float
     trace: str
+
+    @property
+    def signature(self) -> Signature:
+        return Signature(self.inputs, token_mask=self.padding, pads=self.pads)
 
     def attached_to(self, model: bytes) -> bytes:
         """Protocol buffers that follow each other read as one, so the model's own bytes can have a checksum."""
@@ -66,6 +73,9 @@ class Card:
         fields = {name: stored[name] for name in cls.__dataclass_fields__}
         fields |= {name: tuple(stored[name]) for name in ("classes", "layers", "exits")}
         fields["inputs"] = tuple(Input(**each) for each in stored["inputs"])
+        fields["goal"] = Goal(**stored["goal"])
+        fields["padding"] = stored["padding"] and Padding(**stored["padding"])
+        fields["pads"] = stored["pads"] and tuple(stored["pads"])
         fields["preprocessing"] = stored["preprocessing"] and Preprocessing.from_config(stored["preprocessing"])
         if tokenizing := stored["tokenizing"]:
             fields["tokenizing"] = Tokenizing(**tokenizing | {"names": tuple(tokenizing["names"])})

@@ -1,7 +1,8 @@
 """An exported ONNX file, with the audit that the file has no state for."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import torch
@@ -9,10 +10,9 @@ import torch
 from layerlens.analysis.parallel import spans
 from layerlens.devices import CPU, choose_batch_size
 from layerlens.engine import Feed, open_session
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, some
 from layerlens.models.signature import Inputs, Signature
 from layerlens.planning.audit import SHARE, Audit
-from layerlens.runtime.grouping import by_length
 from layerlens.runtime.onnx_file import AUDIT, Card
 from layerlens.runtime.serving import Batch, Prediction, Serving
 
@@ -27,7 +27,6 @@ def as_feed(signature: Signature, inputs: Inputs) -> Feed:
 class OnnxModel(Serving):
     """Is called as the torch runtime's model is. `description` is the file's metadata."""
 
-    device = CPU
     description: Card
 
     def __init__(self, model: bytes, card: Card, batch_size: int | None = None, audit: float = SHARE) -> None:
@@ -46,16 +45,24 @@ class OnnxModel(Serving):
 
     __call__ = Serving.forward
 
+    @property
+    def device(self) -> torch.device:
+        return CPU
+
+    def _by_name(self, inputs: Sequence[Any]) -> dict[str, Any]:
+        names = self.description.signature.names
+        if len(inputs) > len(names):
+            raise LayerlensError(f"The file takes the inputs {some(names)}, but got {len(inputs)} tensors.")
+        return dict(zip(names, inputs, strict=False))
+
     def stream(self, batches: Iterable[Batch]) -> Prediction:
         """Run many batches. Texts of like length are run together."""
         return self.run(self.feeds(batches))
 
     def feeds(self, batches: Iterable[Batch]) -> Iterator[Fed]:
         """The batches, checked and divided as the file is given them."""
-        arrivals, signature = self._checked(batches), self.description.signature
-        if signature.pads and self.batch_size > 1:
-            arrivals = by_length(arrivals, signature, self.batch_size)
-        for positions, inputs in arrivals:
+        signature = self.description.signature
+        for positions, inputs in self._grouped(batches):
             for rows in spans(len(positions), self.batch_size):
                 part = tuple(tensor[rows] for tensor in inputs)
                 yield positions[rows], as_feed(signature, signature.trimmed(part) if signature.pads else part)

@@ -11,11 +11,11 @@ from layerlens.data.batches import without_unreadable
 from layerlens.data.loaders import Loader, as_batch
 from layerlens.progress import progress
 from layerlens.runtime.inputs import as_given, batches_of, open_inputs
-from layerlens.runtime.model import EarlyExitModel
+from layerlens.runtime.serving import Serving
 
 
 def predict(
-    model: EarlyExitModel,
+    model: Serving,
     data: Any,
     *,
     label: str | None = None,
