@@ -1,18 +1,21 @@
 """The commands that run an exit policy."""
 
 import json
+import warnings
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
 from layerlens.cli.allocator import keep_freed_memory
 from layerlens.cli.options import BatchSize, Data, Device, Label, Limit, Overwrite, Run, SkipUnreadable, Text
+from layerlens.errors import LayerlensError
 
 Policy = Annotated[str | None, Option(help="A policy file, or a name such as pcee. By default RUN/policy.json.")]
 Threshold = Annotated[float | None, Option(help="For a named policy.")]
 Setting = Annotated[float | None, Option(help="The layer of `static`, or the q of `budgeted`.")]
 OtherModel = Annotated[str | None, Option("--model", metavar="MODEL", help="If it is Python code, or has moved.")]
+Audit = Annotated[float, Option(help="The share of samples that also run to the end, as a check. 0 turns it off.")]
 OtherWeights = Annotated[Path | None, Option("--weights", metavar="FILE", help="If the run's own have moved.")]
 
 
@@ -64,38 +67,42 @@ def predict(
     device: Device = None,
     skip_unreadable: SkipUnreadable = False,
     batch_size: BatchSize = None,
+    audit: Audit = 0.02,
     overwrite: Overwrite = False,
 ) -> None:
     """Classify new data, leaving early where the policy allows."""
     from layerlens import runtime
     from layerlens.files.access import require_result_path, write_result
+    from layerlens.planning.audit import AuditAlarm
+    from layerlens.report.speed import describe_predictions
 
     require_result_path(output, overwrite)
     keep_freed_memory()
-    loaded = runtime.load(
-        run,
-        policy,
-        threshold=threshold,
-        setting=setting,
-        model=model,
-        weights=weights,
-        device=device,
-        batch_size=batch_size,
-    )
-    write_result(
-        frame := runtime.predict(loaded, data, label=label, text=text or (), skip_unreadable=skip_unreadable),
-        output,
-        overwrite,
-    )
-    shares = frame.sort_values("layer")["name"].value_counts(normalize=True, sort=False)
-    left = ", ".join(f"{share:.0%} at {name}" for name, share in shares.items())
-    print(f"Wrote {len(frame):,} predictions to {output}. Exits: {left}.")
+    of_a_run: dict[str, Any] = {"policy": policy, "threshold": threshold, "setting": setting, "model": model}
+    of_a_run |= {"weights": weights, "device": device}
+    loaded: runtime.OnnxModel | runtime.EarlyExitModel
+    if run.suffix.lower() == ".onnx" and not run.is_dir():
+        if given := [name for name, value in of_a_run.items() if value not in (None, "cpu")]:
+            raise LayerlensError(
+                f"An ONNX file has its own model and policy, on the CPU. Drop --{given[0]}."
+            )
+        loaded = runtime.load_onnx(run, batch_size=batch_size, audit=audit)
+    else:
+        loaded = runtime.load(run, **of_a_run, batch_size=batch_size, audit=audit)
+    with warnings.catch_warnings(action="ignore", category=AuditAlarm):
+        frame = runtime.predict(loaded, data, label=label, text=text or (), skip_unreadable=skip_unreadable)
+    write_result(frame, output, overwrite)
+    print(describe_predictions(frame, output, loaded.audit))
 
 
 def bench(
     run: Run,
     data: Data,
+    onnx: Annotated[
+        Path | None, Option(metavar="FILE.onnx", help="Time this file from `export`, also against int8.")
+    ] = None,
     batch_size: BatchSize = None,
+    audit: Audit = 0.02,
     as_json: Annotated[bool, Option("--json", help="Print every figure as JSON.")] = False,
     limit: Limit = None,
     policy: Policy = None,
@@ -121,6 +128,13 @@ def bench(
         weights=weights,
         device=device,
         batch_size=batch_size,
+        audit=audit,
     )
-    result = runtime.bench(loaded, data, limit=limit, label=label, text=text or ())
+    samples: dict[str, Any] = {"limit": limit, "label": label, "text": text or ()}
+    if onnx:
+        from layerlens import export
+
+        result = export.bench(loaded, onnx, data, batch_size=batch_size, audit=audit, **samples)
+    else:
+        result = runtime.bench(loaded, data, **samples)
     print(json.dumps(result, indent=1) if as_json else describe_bench(result))

@@ -7,14 +7,13 @@ from typing import Any
 
 from layerlens.engine import describe_engine
 from layerlens.errors import LayerlensError
-from layerlens.export.choosing import quantiser_for
 from layerlens.export.composing import whole_model
 from layerlens.export.converting import convert
-from layerlens.export.samples import Samples
+from layerlens.export.quantising import Quantiser
 from layerlens.planning.audit import SHARE
 from layerlens.runtime.benchmark import cut_at, plain_cut_for, race, samples_for, trace_of
 from layerlens.runtime.model import EarlyExitModel
-from layerlens.runtime.onnx_model import OnnxModel
+from layerlens.runtime.onnx_model import OnnxModel, load_onnx
 from layerlens.runtime.serving import Serving
 
 
@@ -44,13 +43,14 @@ def bench(
     As `layerlens.runtime.bench`, about the file, with `speedup_over_int8`. The other prefixes are `torch_` for the
     run's policy in torch, `onnx_` and `int8_` for the whole model, and `cut_` for the plain cut, in int8.
     """
-    trace, ours = trace_of(model), OnnxModel.load(Path(file).expanduser(), batch_size, audit)
+    trace, ours = trace_of(model), load_onnx(file, batch_size=batch_size, audit=audit)
     card, last, cut = ours.description, len(model.layers) - 1, plain_cut_for(model, trace)
     if card.trace != trace.id:
         raise LayerlensError(f"{file} was not exported from the present trace of {model.parts.run}.")
     network = convert(model.parts, sorted({last, last if cut is None else cut}))
-    # Only the rivals' speed is at stake, so they may be fitted on any of the samples.
-    quantiser = quantiser_for(network, Samples.of(model.parts, trace, data, None, label, text), may_be_traced=True)
+    samples = samples_for(model, trace, data, limit, label, text)
+    # The rivals promise nothing, so they may be fitted on the samples that they are timed on.
+    quantiser = Quantiser(network, [feed for _, feed in ours.feeds(samples.singles)])
     quantised = quantiser(quantiser.layers)
 
     def rival(content: bytes) -> OnnxModel:
@@ -60,7 +60,7 @@ def bench(
     models |= {"onnx_": rival(whole_model(network)), "int8_": rival(whole_model(quantised))}
     if cut is not None:
         models["cut_"] = rival(whole_model(quantised, cut))
-    result = race(models, trace, samples_for(model, trace, data, limit, label, text))
+    result = race(models, trace, samples)
     return result | {
         "policy": Path(file).name,
         "precision": card.precision,

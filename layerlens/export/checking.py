@@ -57,9 +57,8 @@ def require_the_runs_samples(exact: Form) -> None:
 def build(form: Form, policy: Policy, planned_on: Trace, batch_size: int) -> Built:
     """Refuses a file that does not do what the policy does on `planned_on`."""
     layers = list(form.network.logits)
-    model = compose(
-        form.network, [replace(gate, layer=layers[gate.layer]) for gate in policy.gates]
-    ).SerializeToString()
+    gates = [replace(gate, layer=layers[gate.layer]) for gate in policy.gates]
+    model = compose(form.network, gates).SerializeToString()
     session, count = open_session(model), len(planned_on)
     prediction, layer = np.zeros(count, int), np.zeros(count, int)
     with progress("Checking the file", count, "samples") as advance:

@@ -8,7 +8,6 @@ from layerlens.engine import Feed, open_session
 from layerlens.export.forms import Form
 from layerlens.export.graphs import Network
 from layerlens.export.quantising import Quantiser
-from layerlens.export.samples import Samples
 from layerlens.planning.goals import AGREEMENT, MAX_DROP, Goal
 from layerlens.planning.variants import choosing_rows, forecast_cost
 
@@ -23,13 +22,9 @@ HARMLESS = 1.2
 JUDGING_SAMPLES, SHARE_OF_SLACK, USUAL_SLACK = 512, 0.25, 0.04
 
 
-def quantiser_for(network: Network, samples: Samples, may_be_traced: bool = False) -> Quantiser:
-    return Quantiser(network, samples.training(RANGE_SAMPLES, RANGE_BATCH, may_be_traced))
-
-
 def choose_int8(exact: Form, goal: Goal, seed: int) -> Form | None:
     """The form that should meet the goal soonest, or None if that is the float one."""
-    quantiser = quantiser_for(exact.network, exact.samples)
+    quantiser = Quantiser(exact.network, exact.samples.training(RANGE_SAMPLES, RANGE_BATCH))
     if not quantiser.layers:
         return None
 

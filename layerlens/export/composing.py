@@ -58,7 +58,8 @@ def _from_stage(
     own = add("Concat", *now[:2], _constant_columns(add, now, [stage.layer, -1, np.nan]), axis=1)
     leaving = leaves(add, gates[0], now, history)
     rows = staying_rows(add, leaving, audited)
-    packed = pack(add, stage.live, names)
+    # Gathered out here, since ONNX Runtime aborts if a branch reads a decoded tensor that has only been reshaped.
+    kept = survivors(add, stage.live, pack(add, stage.live, names), rows)
 
     rest = Builder(f"stage{stage.layer + 1}/")
     seen = extended(rest, history, now)
@@ -67,7 +68,7 @@ def _from_stage(
         network,
         stages[1:],
         gates[1:],
-        unpack(rest, stage.live, survivors(rest, stage.live, packed, rows)),
+        unpack(rest, stage.live, kept),
         History(rest("Gather", seen.predictions, rows), rest("Gather", seen.confidences, rows), seen.exits),
         rest("Gather", audited, rows),
     )

@@ -67,9 +67,8 @@ def balanced(network: Network, ranges: dict[str, Range]) -> tuple[Network, dict[
             continue
         measured = [name for name in stream if name in ranges]
         reach = np.max([ranges[name].reach for name in measured], axis=0)
-        divisors = balancing_divisors(
-            reach, _weight_reach([(node, constants[node.input[1]]) for node in readers], reach)
-        )
+        weights = [_grouped(node, constants[node.input[1]]) for node in readers]
+        divisors = balancing_divisors(reach, _weight_reach(weights, reach))
         for node in readers:
             grouped = _grouped(node, weight := constants[node.input[1]])
             constants[node.input[1]] = (grouped * divisors.reshape(len(grouped), 1, -1, 1)).reshape(weight.shape)

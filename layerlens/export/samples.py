@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -38,14 +39,14 @@ class Samples(ABC):
             return _FromFiles(parts, trace, *open_sources(parts.description, data, test, label, text))
         return _FromLoaders(parts, trace, Loader.of(data), None if test is None else Loader.of(test))
 
-    def training(self, count: int, batch_size: int, may_be_traced: bool = False) -> list[Feed]:
-        """Up to `count` samples that are in neither `cal` nor `test`, unless they may be."""
-        if not (feeds := list(self._training(count, batch_size, self.traced[:0] if may_be_traced else self.traced))):
+    def training(self, count: int, batch_size: int) -> list[Feed]:
+        """Up to `count` samples that are in neither `cal` nor `test`."""
+        if not (feeds := list(self._training(count, batch_size))):
             raise LayerlensError("int8 is fitted on training samples, and the data has none. Give the run's own data.")
         return feeds
 
     @abstractmethod
-    def _training(self, count: int, batch_size: int, avoided: np.ndarray) -> Iterator[Feed]: ...
+    def _training(self, count: int, batch_size: int) -> Iterator[Feed]: ...
 
     @abstractmethod
     def cal(self, places: np.ndarray, batch_size: int) -> Iterator[Placed]:
@@ -63,19 +64,18 @@ class _FromFiles(Samples):
     def __init__(self, parts: Parts, trace: Trace, main: Source, held_out: Source | None) -> None:
         super().__init__(parts, trace)
         self.main, self.held_out, self.lengths = main, held_out, trace.lengths_in("cal")
+        # A network from `train` may have kept some of its training data back for `cal`.
+        self.sources = [held_out or main, replace(main, ids=RESERVE + main.ids.astype(object))]
+        self.positions = np.array([pd.Index(source.ids).get_indexer(self.cal_ids) for source in self.sources])
+        self._require_found(self.positions.max(axis=0) >= 0, np.arange(len(self.cal_ids)))
 
-    def _training(self, count: int, batch_size: int, avoided: np.ndarray) -> Iterator[Feed]:
-        ids = self.main.ids if self.held_out is None else RESERVE + self.main.ids.astype(object)
-        train = limited(self.main.subset(~pd.Index(ids).isin(avoided)), count, seed=0)
+    def _training(self, count: int, batch_size: int) -> Iterator[Feed]:
+        ids = self.main.ids if self.held_out is None else self.sources[1].ids
+        train = limited(self.main.subset(~pd.Index(ids).isin(self.traced)), count, seed=0)
         return self._feeds(train, batch_size)
 
     def cal(self, places: np.ndarray, batch_size: int) -> Iterator[Placed]:
-        sources = [(self.held_out or self.main, ""), (self.main, RESERVE)]
-        found = [
-            pd.Index(prefix + each.ids.astype(object)).get_indexer(self.cal_ids[places]) for each, prefix in sources
-        ]
-        self._require_found(np.max(found, axis=0) >= 0, places)
-        for (source, _), positions in zip(sources, found, strict=True):
+        for source, positions in zip(self.sources, self.positions[:, places], strict=True):
             # Texts of like length share a batch. Files are read in their own order.
             order = np.argsort(positions if self.lengths is None else self.lengths[places], kind="stable")
             order = order[positions[order] >= 0]
@@ -92,9 +92,9 @@ class _FromLoaders(Samples):
         super().__init__(parts, trace)
         self.main, self.held_out = main, held_out
 
-    def _training(self, count: int, batch_size: int, avoided: np.ndarray) -> Iterator[Feed]:
+    def _training(self, count: int, batch_size: int) -> Iterator[Feed]:
         for ids, batch in _with_ids(self.main):
-            rows = np.flatnonzero(~np.isin(ids, avoided if self.held_out is None else ()))[:count]
+            rows = np.flatnonzero(~np.isin(ids, self.traced if self.held_out is None else ()))[:count]
             yield from (self._feed(batch, ids, rows[span]) for span in spans(len(rows), batch_size))
             if not (count := count - len(rows)):
                 return

@@ -88,7 +88,8 @@ def export(
     run, output = Path(run).expanduser(), Path(output).expanduser()
     _require_free(output, overwrite)
     policy = Policy.load(run)
-    parts, trace = load_runtime(run, model=model, weights=weights, token_mask=token_mask, device="cpu").parts, load(run)
+    parts = load_runtime(run, model=model, weights=weights, token_mask=token_mask, device="cpu", audit=0).parts
+    trace = load(run)
     assert isinstance(trace, Trace)
     samples = Samples.of(parts, trace, data, test, label, text)
     # In float, and for no particular batch size, the run's own policy should carry over.

@@ -1,10 +1,12 @@
-"""A benchmark in plain words."""
+"""What `bench` and `predict` did, in plain words."""
 
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any
 
 import pandas as pd
 
+from layerlens.planning.audit import Audit
 from layerlens.planning.goals import SHARES
 from layerlens.report.text import grid
 from layerlens.tables.measures import has_values
@@ -53,4 +55,23 @@ def describe_bench(result: Mapping[str, Any]) -> str:
         lines.append(f"That includes the audit, which also sends {100 * result['audit']:g}% of the samples to the end.")
     if result["audit_alarms"]:
         lines.append("The audit raised an alarm on this data, so the full model gave some of the answers.")
+    return "\n".join(lines)
+
+
+def describe_predictions(frame: pd.DataFrame, output: Path, audit: Audit | None) -> str:
+    shares = frame.sort_values("layer")["name"].value_counts(normalize=True, sort=False)
+    left = ", ".join(f"{share:.0%} at {name}" for name, share in shares.items())
+    lines = [f"Wrote {len(frame):,} predictions to {output}. Exits: {left}."]
+    if audit and audit.alarms:
+        lines.insert(
+            0,
+            f"WARNING: this data is unlike the calibration samples, so the promise does not hold for it. After "
+            f"{audit.first_alarm:,} samples, the audit found that early answers too often differ from the full "
+            "model's, and the full model took over. Earlier answers may be poor. Extract and plan on data like this.",
+        )
+    elif audit and audit.audited:
+        lines.append(
+            f"Audit: {audit.audited:,} samples also ran to the end, and {audit.disagreements:,} got another answer "
+            f"there. Up to {audit.bound:.0%} is normal, and there was no alarm."
+        )
     return "\n".join(lines)

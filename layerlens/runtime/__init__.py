@@ -4,6 +4,7 @@ from layerlens.runtime.benchmark import bench
 from layerlens.runtime.cascade import Finished
 from layerlens.runtime.loading import load
 from layerlens.runtime.model import EarlyExitModel, Prediction
+from layerlens.runtime.onnx_model import OnnxModel, load_onnx
 from layerlens.runtime.prediction import predict
 
-__all__ = ["EarlyExitModel", "Finished", "Prediction", "bench", "load", "predict"]
+__all__ = ["EarlyExitModel", "Finished", "OnnxModel", "Prediction", "bench", "load", "load_onnx", "predict"]

@@ -36,13 +36,6 @@ class OnnxModel(Serving):
         self.audit = Audit(card.disagreement_bound, audit) if audit and can_differ else None
         self._session = open_session(model)
 
-    @classmethod
-    def load(cls, path: Path, batch_size: int | None = None, audit: float = SHARE) -> "OnnxModel":
-        if not path.is_file():
-            raise LayerlensError(f"There is no file at {path}. Make one with `layerlens export`.")
-        content = path.read_bytes()
-        return cls(content, Card.read(content, path), batch_size, audit)
-
     __call__ = Serving.forward
 
     @property
@@ -86,3 +79,19 @@ class OnnxModel(Serving):
         if has_fallen_back and picked.all():
             return full, full_confidence, np.full(count, len(self.layers) - 1)
         return prediction, confidence, layer
+
+
+def load_onnx(file: str | Path, *, batch_size: int | None = None, audit: float = SHARE) -> OnnxModel:
+    """A file from `layerlens export`, ready to be called from any thread. It needs no run.
+
+    Parameters
+    ----------
+    file : the ONNX file.
+    batch_size : the most samples that it is given at once. By default the size that it was planned for.
+    audit : the share of samples that also run to the end, to check the policy against the full model. 0 turns it off.
+    """
+    path = Path(file).expanduser()
+    if not path.is_file():
+        raise LayerlensError(f"There is no file at {path}. Make one with `layerlens export`.")
+    content = path.read_bytes()
+    return OnnxModel(content, Card.read(content, path), batch_size, audit)

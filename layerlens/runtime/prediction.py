@@ -26,7 +26,7 @@ def predict(
 
     Parameters
     ----------
-    model : from `layerlens.runtime.load`.
+    model : from `layerlens.runtime.load` or `load_onnx`.
     data : a path or a loader, as `extract` takes them. Of data with a training and a test part, the latter is used.
     label : the column of a table that holds the classes, if that is not evident. They are not used.
     text : the column or two that hold the text, if they are not the run's.
