@@ -32,16 +32,16 @@ def _keys(trace: BaseTrace, seed: int) -> np.ndarray:
 def _calibration(trace: Trace, seed: int) -> CalibrationPasses:
     keys, rows = _keys(trace, seed), trace.required_rows("cal", labelled=True)
 
-    def gather(function: Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]) -> np.ndarray:
+    def each(function: conformal.OfBlock) -> Iterator[np.ndarray]:
         def of_block(block: Block, logits: np.ndarray) -> np.ndarray | None:
             known = trace.labels[block.rows] >= 0
             logits, labelled = (logits, block.rows) if known.all() else (logits[:, known], block.rows[known])
             return function(logits, trace.labels[labelled], keys[labelled]) if len(labelled) else None
 
         parts = trace.map_blocks(of_block, trace.wide_blocks("cal"))
-        return np.concatenate([part for part in parts if part is not None], axis=1)
+        return (part for part in parts if part is not None)
 
-    return CalibrationPasses(gather, trace.labels[rows], keys[rows], len(trace.layers), len(trace.classes))
+    return CalibrationPasses(each, trace.labels[rows], keys[rows], len(trace.layers), len(trace.classes))
 
 
 @dataclass(frozen=True)

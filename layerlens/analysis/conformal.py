@@ -1,6 +1,6 @@
 """What prediction sets share: passes over the calibration samples, and the split-conformal threshold."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from fractions import Fraction
 from functools import cached_property
@@ -24,9 +24,9 @@ OfBlock = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]
 
 @dataclass(frozen=True)
 class CalibrationPasses:
-    """The labelled calibration samples. `gather` is one pass over their logits, which joins each block's result."""
+    """The labelled calibration samples. `each` is one pass over their logits, which gives each block's result."""
 
-    gather: Callable[[OfBlock], np.ndarray]
+    each: Callable[[OfBlock], Iterator[np.ndarray]]
     labels: np.ndarray
     keys: np.ndarray
     layers: int
@@ -34,18 +34,27 @@ class CalibrationPasses:
     # What one method has fitted that another can use.
     fitted: dict[Any, Any] = field(default_factory=dict, init=False, compare=False)
 
+    def gather(self, function: OfBlock) -> np.ndarray:
+        return np.concatenate(list(self.each(function)), axis=1)
+
+    def logits(self) -> np.ndarray:
+        """Filled block by block, since gathering would hold them twice."""
+        logits, start = np.empty((self.layers, len(self.keys), self.classes), np.float32), 0
+        for part in self.each(lambda z, *_: z):
+            logits[:, start : start + part.shape[1]] = part
+            start += part.shape[1]
+        return logits
+
     def first(self, count: int) -> "CalibrationPasses":
         """A seeded `count` of the samples: those with the lowest keys."""
         if count >= len(self.keys):
             return self
         cutoff = np.partition(self.keys, count)[count]
 
-        def gather(function: OfBlock) -> np.ndarray:
-            return self.gather(
-                lambda z, labels, keys: function(z[:, (kept := keys < cutoff)], labels[kept], keys[kept])
-            )
+        def each(function: OfBlock) -> Iterator[np.ndarray]:
+            return self.each(lambda z, labels, keys: function(z[:, (kept := keys < cutoff)], labels[kept], keys[kept]))
 
-        return replace(self, gather=gather, labels=self.labels[self.keys < cutoff], keys=self.keys[self.keys < cutoff])
+        return replace(self, each=each, labels=self.labels[self.keys < cutoff], keys=self.keys[self.keys < cutoff])
 
     @cached_property
     def sample(self) -> "CalibrationPasses":
@@ -55,13 +64,12 @@ class CalibrationPasses:
         few = self.first(max(SAMPLE_MIN, SAMPLE_VALUES // width))
         if len(few.keys) * width > SAMPLE_VALUES:
             return few
-        logits, blocks = few.gather(lambda z, *_: z), spans(len(few.keys), 4 * TILE_VALUES // self.classes)
+        logits, blocks = few.logits(), spans(len(few.keys), 4 * TILE_VALUES // self.classes)
 
-        def gather(function: OfBlock) -> np.ndarray:
-            parts = thread_map(lambda rows: function(logits[:, rows], few.labels[rows], few.keys[rows]), blocks)
-            return np.concatenate(list(parts), axis=1)
+        def each(function: OfBlock) -> Iterator[np.ndarray]:
+            return thread_map(lambda rows: function(logits[:, rows], few.labels[rows], few.keys[rows]), blocks)
 
-        return replace(few, gather=gather)
+        return replace(few, each=each)
 
 
 @dataclass(frozen=True)

@@ -61,7 +61,7 @@ def _score(cal: CalibrationPasses, alpha: float) -> _Scored:
     temperatures, shapes = np.ones(cal.layers), np.zeros(len(cal.keys), bool)
     if count >= SHAPING_MIN and conformal_rank(len(cal.labels) - count, alpha) <= len(cal.labels) - count:
         shaping = cal.sample.first(count)
-        fits = list(thread_map(lambda layer: fit_temperature(layer, shaping.labels), shaping.gather(lambda z, *_: z)))
+        fits = list(thread_map(lambda layer: fit_temperature(layer, shaping.labels), shaping.logits()))
         temperatures = np.array([1.0 if fit.at_bound else fit.temperature for fit in fits])
         shapes = cal.keys <= shaping.keys.max()
 
