@@ -43,7 +43,11 @@ def test_pandas_reads_the_logits_without_layerlens(arrays, trace, tmp_path):
 def test_tables_do_not_depend_on_row_order_block_size_or_threads(arrays, monkeypatch):
     def tables(order):
         trace = ll.Trace.from_logits(arrays[0][:, order], arrays[1][order], ids=order)
-        found = {name: table.compute(trace) for name, table in TABLES.items() if table.applies(trace)}
+        found = {
+            name: table.compute(trace, "class") if table.is_breakdown else table.compute(trace)
+            for name, table in TABLES.items()
+            if table.applies(trace)
+        }
         return {
             name: frame.drop(columns="settings", errors="ignore")
             .sort_values(["sample_id"] * ("sample_id" in frame), kind="stable")

@@ -65,11 +65,10 @@ def _mix_ups(favoured: np.ndarray, support: np.ndarray, labels: np.ndarray, clas
 
     Only the surer half of each favoured class is counted, since there the label is the likelier to be at fault.
     """
-    order = np.lexsort((-support, favoured))
     sizes = np.bincount(favoured, minlength=classes)
-    is_sure = np.empty(len(labels), bool)
-    is_sure[order] = np.arange(len(labels)) < (np.cumsum(sizes) - sizes / 2)[favoured[order]]
-    counted = is_sure & (favoured != labels)
+    middles = np.cumsum(sizes) - (sizes + 1) // 2
+    medians = support[np.lexsort((support, favoured))][middles[favoured]]
+    counted = (support >= medians) & (favoured != labels)
     _, pair = np.unique(favoured.astype(np.int64) * classes + labels, return_inverse=True)
     others = np.bincount(pair, counted)[pair] - counted
     # A quarter is added so that a pair that is expected almost never cannot stand out by one sample.

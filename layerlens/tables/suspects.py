@@ -4,6 +4,7 @@ import numpy as np
 import pandas as pd
 
 from layerlens.analysis.decisions import decide
+from layerlens.analysis.seeding import seeded_order
 from layerlens.analysis.suspicion import hardness, suspect_labels, wrongness
 from layerlens.errors import NotApplicable, require_choice
 from layerlens.tables.registry import table
@@ -35,7 +36,7 @@ def _scored(trace: Trace) -> pd.DataFrame:
     names = pd.array([*trace.classes, None], "string")
     suggested, suspicion = suspect_labels(readings, labels, len(trace.classes))
     decided = decide(readings.prediction, labels)
-    return pd.DataFrame(
+    frame = pd.DataFrame(
         {
             "sample_id": trace.ids,
             "split": trace.split,
@@ -50,6 +51,8 @@ def _scored(trace: Trace) -> pd.DataFrame:
             "decision_layer": pd.arrays.IntegerArray(decided.layer, ~decided.stable),
         }
     )
+    # Equal scores then rank alike, whatever the order of the rows.
+    return frame.iloc[seeded_order(trace.ids, 0, "ranking")]
 
 
 def worst_first(scores: pd.DataFrame, sort: str) -> pd.DataFrame:
