@@ -167,7 +167,7 @@ def test_audited_rows_keep_their_answer_and_get_the_full_models_too(small, in_in
 
 def given_logits(layers, classes):
     """A network whose input holds its exits' logits."""
-    add = Builder()
+    add = Builder("given.")
     logits = {layer: add("Gather", "logits", layer, axis=1) for layer in range(layers)}
     shapes = {"logits": (BATCH, layers, classes)} | dict.fromkeys(logits.values(), (BATCH, classes))
     types = dict.fromkeys(shapes, onnx.TensorProto.FLOAT)
