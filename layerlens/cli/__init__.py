@@ -26,6 +26,7 @@ COMMANDS: list[Callable[..., None]] = [
     models.train,
     offline.analyze,
     offline.figures,
+    samples.samples,
     samples.sets,
     planning.plan,
     deployment.export,

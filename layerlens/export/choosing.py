@@ -57,7 +57,7 @@ def _forecaster(exact: Form, goal: Goal, seed: int) -> Callable[[Form, bool], fl
     slack = {AGREEMENT: 1 - goal.value, MAX_DROP: goal.value}.get(goal.kind, USUAL_SLACK)
 
     def answers(form: Form) -> np.ndarray:
-        return np.concatenate([form.logits(feed)[-1].argmax(axis=1) for feed in feeds])
+        return _centred_logits(form.network, feeds)[-1].argmax(axis=1)
 
     reference = answers(exact)
 

@@ -2,7 +2,6 @@
 
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
 
 import numpy as np
 
@@ -59,21 +58,15 @@ class Form:
         """This form's times, with the float model's answers."""
         return replace(self._exact, times=time_stages(self.network, self.typical))
 
-    @cached_property
-    def _session(self) -> Any:
-        return open_session(self.network.serialised())
-
-    def logits(self, feed: Feed) -> np.ndarray:
-        """Of shape (exits, samples, classes)."""
-        return np.array(self._session.run(None, feed))
-
     def measured(self, places: np.ndarray | None = None) -> Trace:
         """With this form's own answers for the `cal` samples at `places`, or for all. None is run twice."""
         places = np.arange(len(self._exact)) if places is None else places
         unread = places[~self._is_read[places]]
+        session = open_session(self.network.serialised())
         with progress("Calibration samples", len(unread), "samples") as advance:
             for rows, feed in self.samples.cal(unread, READ_TOGETHER):
-                self._readings.assign(np.s_[:, rows], read_softmax(self.logits(feed), self._exact.labels[rows]))
+                logits = np.array(session.run(None, feed))
+                self._readings.assign(np.s_[:, rows], read_softmax(logits, self._exact.labels[rows]))
                 advance(len(rows))
         self._is_read[unread] = True
         return with_readings(self.assumed, self._readings)

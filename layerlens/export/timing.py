@@ -16,7 +16,9 @@ from layerlens.export.graphs import Builder, Network, as_model
 from layerlens.export.stages import Live, Stage, cut, pack, survivors, unpack
 from layerlens.planning.policy import Gate
 
-LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 3, 50, 1.0
+LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 50, 0.2
+# Noise can make an exit seem free. It takes at least this share of its stage.
+LEAST_HEAD = 0.02
 
 
 def median_seconds(calls: Sequence[Callable[[], object]], least_rounds: int = LEAST_ROUNDS) -> np.ndarray:
@@ -33,22 +35,21 @@ def median_seconds(calls: Sequence[Callable[[], object]], least_rounds: int = LE
 
 
 def time_stages(network: Network, feed: Feed) -> Costs:
-    """A stage is timed up to its live tensors, and an exit from those to the rows that stay."""
-    count, stages = len(next(iter(feed.values()))), cut(network)
-    before, values, bodies, exits = [Live(name, 0) for name in feed], dict(feed), [], []
-    for stage in stages[:-1]:
+    """A stage is timed up to its live tensors, and an exit from those to the rows that stay.
+
+    One stage is in memory at a time.
+    """
+    count, stages, heads = len(next(iter(feed.values()))), [], []
+    before, values = [Live(name, 0) for name in feed], feed
+    for stage in cut(network):
         given = {each.name: values[each.name] for each in before}
         body, made = _body(network, stage, before, given)
-        values = given | made
-        bodies.append(body)
-        exits.append(_exit(network, stage, before, given))
-        before = stage.live
-    last = _exit(network, stages[-1], before, {each.name: values[each.name] for each in before})
-    seconds = median_seconds([*bodies, *exits, last]) / count
-    plain, with_exits = seconds[: len(bodies)], seconds[len(bodies) : -1]
-    heads = np.maximum(with_exits - plain, 0.01 * plain)
-    stage_seconds = (*plain.tolist(), float(seconds[-1]))
-    return Costs(stage_seconds, (*heads.tolist(), 0.0), sum(stage_seconds), "seconds")
+        plain, with_exit = median_seconds([body, _exit(network, stage, before, given)]) / count
+        # The last exit is the model's own end.
+        stages.append(float(plain if stage.live else with_exit))
+        heads.append(float(max(with_exit - plain, LEAST_HEAD * with_exit)) if stage.live else 0.0)
+        before, values = stage.live, given | made
+    return Costs(tuple(stages), tuple(heads), sum(stages), "seconds")
 
 
 def _body(network: Network, stage: Stage, before: list[Live], given: Feed) -> tuple[Callable[[], object], Feed]:
