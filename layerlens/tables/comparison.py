@@ -61,6 +61,7 @@ def _over_seeds(
             frame = pd.concat([groups.size().rename("runs"), groups[values].mean()], axis=1)
             frames.append(pd.concat([frame, groups[values].std().add_suffix("_sd")], axis=1).reset_index())
             frames[-1].insert(0, "model", name)
+            frames[-1]["samples"] = min(len(t.rows("test", labelled=True)) or len(t.rows("test")) for t in traces)
     return omissions.join(frames)
 
 

@@ -72,7 +72,8 @@ def table(
 
 
 def is_small(trace: Trace) -> bool:
-    return len(trace.layers) * len(trace) * max(len(trace.classes), FEWEST_CLASSES) <= SMALL_TRACE
+    width = len(trace.classes) if trace.blocks else 1
+    return len(trace.layers) * len(trace) * max(width, FEWEST_CLASSES) <= SMALL_TRACE
 
 
 class Omissions(dict[str, str]):
