@@ -94,13 +94,16 @@ def figures(
     """Draw every figure, print every table, and write report.html."""
     from layerlens.figures import regenerate
     from layerlens.report.text import wrapped
+    from layerlens.report.wording import counted
 
     results = regenerate(
         runs, output, formats=formats.lower().split(","), on=on, samples=not no_samples, overwrite=overwrite
     )
     made = {name for drawn in results for name in (*drawn.figures, *drawn.tables)}
-    lacks = [lack for lack, names in results[0].missing.items() if set(names) - made]
-    if lacks and not no_samples:
-        print(wrapped(f"Further figures would need {'; '.join(lacks)}."))
+    lacks = (lack for lack, names in results[0].missing.items() if set(names) - made)
+    remedies = dict.fromkeys("a full `layerlens analyze`" if lack.startswith("the table") else lack for lack in lacks)
+    if remedies and not no_samples:
+        print(wrapped(f"Further figures would need {'; '.join(remedies)}."))
     for drawn in results:
-        _print(f"Wrote {len(drawn.figures)} figures, {len(drawn.tables)} tables and {drawn.folder / 'report.html'}")
+        counts = f"{counted(len(drawn.figures), 'figure')}, {counted(len(drawn.tables), 'table')}"
+        _print(f"Wrote {counts} and {drawn.folder / 'report.html'}")
