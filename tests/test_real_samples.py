@@ -1,5 +1,7 @@
 """The certificate on samples that repeat, classes that are rare, and layers that get worse."""
 
+from dataclasses import replace
+
 import numpy as np
 import pytest
 from samples import synthetic_logits
@@ -9,6 +11,7 @@ from layerlens.analysis.gate import gate_features
 from layerlens.planning import choosing_rows
 from layerlens.planning.goals import Goal
 from layerlens.planning.scoring import features_at
+from layerlens.tables.certificate import best_plain_cut
 
 
 def answers(policy, trace):
@@ -49,6 +52,8 @@ def test_a_rare_class_is_not_given_up_unless_the_user_says_so(samples, goal):
     assert "'tumour'" in policy.notes[0]
     unguarded = ll.plan(trace, **goal, class_drop=1)
     assert (unguarded.layers, unguarded.notes) == ((0,), [])
+    cuts = [best_plain_cut(trace, each) for each in (policy, replace(policy, class_drop=0.3), unguarded)]
+    assert cuts == [2, 2, 0]
 
 
 def test_a_budget_names_the_class_that_it_gives_up():

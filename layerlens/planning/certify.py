@@ -132,7 +132,7 @@ def certify_among(
     if goal.kind == BUDGET:
         step = preferred[0].alone if preferred else _cut_within(goal, forms)
         if class_drop is None:
-            lost = first_to_keep_classes([step], forms, len(exact.classes))[1]
+            lost = first_to_keep_classes([step], forms)[1]
     elif not preferred:
         raise _out_of_reach(goal, exam, sequence[0], forms[0].certifying)
     elif class_drop is None:
@@ -207,7 +207,7 @@ def _gates(passed: Family, trace: Trace) -> tuple[Gate, ...]:
 def _guarded(
     goal: Goal, preferred: Iterable[Step], variants: Sequence[Variant], classes: Sequence[str]
 ) -> tuple[Step, int | None]:
-    step, protected = first_to_keep_classes(preferred, variants, len(classes))
+    step, protected = first_to_keep_classes(preferred, variants)
     if step is None:
         assert protected is not None
         raise NotCertified(

@@ -15,14 +15,14 @@ class Guard:
     It goes on objecting, to the policies that it is shown next, until half of that class is kept.
     """
 
-    def __init__(self, key: Key, classes: int) -> None:
-        self.key = key
-        self.at_stake = np.bincount(key.classes[key.full_is_right], minlength=classes)
-        self.watched = np.zeros(classes, bool)
+    def __init__(self, classes: np.ndarray, full_is_right: np.ndarray) -> None:
+        self.classes, self.full_is_right = classes, full_is_right
+        self.at_stake = np.bincount(classes[full_is_right], minlength=1)
+        self.watched = np.zeros(len(self.at_stake), bool)
 
     def given_up(self, right: np.ndarray) -> int | None:
         """The class that loses most, among those objected to, under a policy that is `right` on these samples."""
-        lost = np.bincount(self.key.classes[self.key.full_is_right & ~right], minlength=len(self.at_stake))
+        lost = np.bincount(self.classes[self.full_is_right & ~right], minlength=len(self.at_stake))
         share = lost / np.maximum(self.at_stake, 1)
         confidence = 1 - GUARD_LEVEL / max(int(np.count_nonzero(self.at_stake)), 1)
         over_half = share > 0.5
@@ -56,3 +56,11 @@ class ClassDrop:
         if self.exact:
             return binomial_lower_bound(count - lost.sum(axis=-1), count, self.confidence) >= 1 - self.limit
         return mean_is_below(lost, self.limit, 1, self.confidence)
+
+
+def keeps_classes(classes: np.ndarray, right: np.ndarray, class_drop: float | None) -> np.ndarray:
+    """Which plain cuts satisfy the guard, or `class_drop`, on these samples. `right` ends with the full model."""
+    if class_drop is None:
+        return np.array([Guard(classes, right[-1]).given_up(cut) is None for cut in right])
+    allowed = class_drop * np.bincount(classes)
+    return np.array([(np.bincount(classes, right[-1].astype(int) - cut) <= allowed).all() for cut in right])

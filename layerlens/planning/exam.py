@@ -90,11 +90,10 @@ def by_preference(goal: Goal, passed: list[Passed]) -> list[Passed]:
     return sorted(latest_first, key=lambda each: (round(each.cost, 12), len(each.step.family.layers)))
 
 
-def first_to_keep_classes(
-    preferred: Iterable[Step], variants: Sequence[Variant], classes: int
-) -> tuple[Step | None, int | None]:
+def first_to_keep_classes(preferred: Iterable[Step], variants: Sequence[Variant]) -> tuple[Step | None, int | None]:
     """The first candidate that the guard accepts, and the class for which it refused the one before."""
-    guard, protected = Guard(variants[0].guarding.key, classes), None
+    key = variants[0].guarding.key
+    guard, protected = Guard(key.classes, key.full_is_right), None
     for step in preferred:
         given_up = guard.given_up(variants[step.variant].guarding.outcomes(step.family).right[0])
         if given_up is None:

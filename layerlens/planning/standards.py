@@ -13,9 +13,10 @@ LABELS, MODEL, BOTH = "labels", "model", "both"
 
 @dataclass(frozen=True)
 class Judged:
-    """The `rows` of a trace, and where in (layers, samples) an answer is `right`."""
+    """The `rows` of a trace, their right `answers`, and where in (layers, samples) an answer is `right`."""
 
     rows: np.ndarray
+    answers: np.ndarray
     right: np.ndarray
 
 
@@ -43,4 +44,4 @@ def right_answers(trace: Trace, standard: str) -> np.ndarray:
 def judged_by(trace: Trace, standard: str) -> Judged:
     answers = right_answers(trace, standard)
     right = trace.readings("cal").prediction == answers
-    return Judged(trace.rows("cal")[answers >= 0], right[:, answers >= 0])
+    return Judged(trace.rows("cal")[answers >= 0], answers[answers >= 0], right[:, answers >= 0])

@@ -8,6 +8,7 @@ import pandas as pd
 from layerlens.analysis.uncertainty import wilson_interval
 from layerlens.errors import NotApplicable, some
 from layerlens.planning.chance import chance_warning
+from layerlens.planning.classes import keeps_classes
 from layerlens.planning.goals import ACCURACY, AGREEMENT, BUDGET, SHARES
 from layerlens.planning.policy import Policy, planned_for
 from layerlens.planning.scoring import mean_cost
@@ -40,7 +41,7 @@ def _correct(trace: Trace) -> np.ndarray:
 def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
     """The cheapest layer to cut at that meets a policy's goal on `cal`, or does as well as these exits there.
 
-    Exits are matched in accuracy, or in agreement if `cal` has no labels.
+    Exits are matched in accuracy, or in agreement if `cal` has no labels. A policy's rival must keep the classes too.
     """
     trace = with_classifier(trace)
     if isinstance(rival, Policy):
@@ -51,6 +52,8 @@ def best_plain_cut(trace: Trace, rival: Policy | np.ndarray) -> int | None:
         return None
     score = judged.right.mean(axis=1)
     price = costs.cuts()
+    if isinstance(rival, Policy) and rival.goal.kind != BUDGET:
+        score = np.where(keeps_classes(judged.answers, judged.right, rival.class_drop), score, -np.inf)
     if not isinstance(rival, Policy):
         exits = rival[np.isin(trace.rows("cal"), judged.rows)]
         floor = judged.right[exits, np.arange(len(exits))].mean()
