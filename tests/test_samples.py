@@ -18,9 +18,11 @@ from torch import nn
 
 import layerlens as ll
 from layerlens.cli.samples import samples as command
+from layerlens.data.locate import open_data
 from layerlens.data.previews import preview_finder
 from layerlens.extract import extract
 from layerlens.extract.extractor import Extractor
+from layerlens.extract.previews import with_previews
 from layerlens.tables.samples import examples, ranking, samples
 from layerlens.tables.suspects import suspects
 
@@ -144,6 +146,16 @@ def test_every_sample_that_is_shown_has_a_preview(mislabelled):
     assert shown.groupby(["kind", "sample_id"])["png"].first().eq(b"png").all()
     last = shown[shown["layer"] == 4]
     assert last["final_class"].tolist() == longer.readings().prediction[-1, last["sample_id"]].astype(str).tolist()
+
+
+def test_a_run_keeps_the_start_of_its_worst_texts(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(f"{row} " + "x" * 600 for row in range(600)))
+    source, _ = open_data(tmp_path / "a.txt", text=[])
+    trace = with_previews(ll.Trace.from_logits(*synthetic_logits(), ids=source.ids), [source]).save(tmp_path / "run")
+    assert 100 < len(trace.excerpts()) <= 409
+    for shown in (samples(trace), examples(trace).query("kind != 'random' and layer == 0")):
+        expected = [(name.partition("#")[2] + " " + "x" * 600)[:500] + "…" for name in shown["sample_id"]]
+        assert shown["text"].tolist() == expected
 
 
 def test_data_supplies_the_other_pictures_without_torch(mislabelled, tmp_path):

@@ -83,9 +83,7 @@ def predict(
     loaded: runtime.OnnxModel | runtime.EarlyExitModel
     if run.suffix.lower() == ".onnx" and not run.is_dir():
         if given := [name for name, value in of_a_run.items() if value not in (None, "cpu")]:
-            raise LayerlensError(
-                f"An ONNX file has its own model and policy, on the CPU. Drop --{given[0]}."
-            )
+            raise LayerlensError(f"An ONNX file has its own model and policy, on the CPU. Drop --{given[0]}.")
         loaded = runtime.load_onnx(run, batch_size=batch_size, audit=audit)
     else:
         loaded = runtime.load(run, **of_a_run, batch_size=batch_size, audit=audit)

@@ -86,7 +86,7 @@ def worth_showing(trace: Trace) -> np.ndarray:
 
 
 def _worst_by_any(scores: pd.DataFrame, count: int) -> pd.DataFrame:
-    picked = pd.concat([worst_first(scores, sort)[:count] for sort in SORTS])
+    picked = pd.concat([worst_first(scores, sort, count) for sort in SORTS])
     return picked[~picked.index.duplicated()]
 
 

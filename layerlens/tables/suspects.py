@@ -55,11 +55,14 @@ def _scored(trace: Trace) -> pd.DataFrame:
     return frame.iloc[seeded_order(trace.ids, 0, "ranking")]
 
 
-def worst_first(scores: pd.DataFrame, sort: str) -> pd.DataFrame:
+def worst_first(scores: pd.DataFrame, sort: str, top: int | None = None) -> pd.DataFrame:
     """The rows of `scored` that have this score, from the highest. For `wrong`, those are the mistakes."""
     require_choice("--sort", sort, SORTS)
-    has_score = scores[sort] > 0 if sort == "wrong" else scores[sort].notna()
-    return scores[has_score].sort_values(sort, ascending=False, kind="stable")
+    values = scores[sort].to_numpy()
+    rows = np.flatnonzero(values > 0 if sort == "wrong" else ~np.isnan(values))
+    if top is not None and top < len(rows):
+        rows = rows[values[rows] >= np.partition(values[rows], -top)[-top]]
+    return scores.iloc[rows[np.argsort(-values[rows], kind="stable")][:top]]
 
 
 def require_labels(scores: pd.DataFrame, sort: str) -> None:
