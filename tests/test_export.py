@@ -393,4 +393,4 @@ def test_image_models_convert(name, tmp_path):
     images, labels = pictures(120, 0)
     images = nn.functional.interpolate(images, 32)
     trace = extract(network, TensorDataset(images, labels), tmp_path / "run")
-    assert_every_exit_converts(trace.path, {"x": images[trace.ids], "images": images[trace.ids]}, model=network)
+    assert_every_exit_converts(trace.path, dict.fromkeys(("x", "image"), images[trace.ids]), model=network)
