@@ -30,10 +30,6 @@ Overwrite = Annotated[bool, Option("--overwrite", help="Replace what was made wi
 SkipUnreadable = Annotated[bool, Option("--skip-unreadable", help="Leave out images that cannot be decoded.")]
 Alpha = Annotated[float, Option(help="Sets should miss the truth this often.")]
 Sequences = Annotated[int, Option(help="How many independent AVCS sequences a regression interval intersects.")]
-On = Annotated[
-    str | None,
-    Option(metavar="TRANSFORM", help="Use scaled, product, caching, ensemble or laplace in place of the softmax."),
-]
 
 
 def numbers(text: str | None, kind: type[Number]) -> list[Number] | None:

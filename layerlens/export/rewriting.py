@@ -31,7 +31,7 @@ def pools_as_convolutions(network: Network) -> Network:
         options = attributes_of(node)
         is_plain = node.op_type == "AveragePool" and not any([*options.get("pads", ()), options.get("ceil_mode")])
         if is_plain and is_convolution(network, network.only_reader(node.output[0], "Conv")):
-            channels, kernel = network.shapes[node.output[0]][1], options["kernel_shape"]
+            channels, kernel = int(network.shapes[node.output[0]][1]), options["kernel_shape"]
             weight = np.full((channels, 1, *kernel), 1 / np.prod(kernel))
             builder("Conv", node.input[0], weight, into=node.output[0], group=channels, strides=options["strides"])
         else:
@@ -57,7 +57,8 @@ def balancing_divisors(reach: np.ndarray, weight_reach: np.ndarray) -> np.ndarra
 
 def balanced(network: Network, ranges: dict[str, Range]) -> tuple[Network, dict[str, Range]]:
     """Evens out the channels of the maps between convolutions, whose weights absorb the change."""
-    constants, ranges, after_means = dict(network.constants), dict(ranges), {}
+    constants, ranges = dict(network.constants), dict(ranges)
+    after_means: dict[str, np.ndarray] = {}
     for stream in _streams(network):
         makers = [node for name in stream if (node := network.makers[name]).op_type not in PASSING]
         readers = [node for name in stream for node in network.readers[name] if node.op_type not in PASSING]

@@ -22,14 +22,13 @@ from layerlens.export.samples import Samples
 from layerlens.export.stages import cut
 from layerlens.files.access import write_bytes
 from layerlens.models.signature import Padding, TokenMask
-from layerlens.models.timing import _is_bare
 from layerlens.planning.audit import disagreement_bound
 from layerlens.planning.certify import certify, certify_among
 from layerlens.planning.goals import BUDGET
 from layerlens.planning.policy import Policy, binding_of
 from layerlens.planning.variants import passes_again
 from layerlens.progress import note
-from layerlens.runtime.loading import load as load_runtime
+from layerlens.runtime.loading import load_parts
 from layerlens.runtime.onnx_file import Card
 from layerlens.runtime.parts import Parts
 from layerlens.trace import Trace, load
@@ -57,6 +56,7 @@ class Exported:
 
 
 @torch.inference_mode(False)
+@torch.autocast("cpu", enabled=False)
 def export(
     run: str | Path,
     data: Any,
@@ -87,9 +87,8 @@ def export(
     """
     run, output = Path(run).expanduser(), Path(output).expanduser()
     _require_free(output, overwrite)
-    policy = Policy.load(run)
-    parts = load_runtime(run, model=model, weights=weights, token_mask=token_mask, device="cpu", audit=0).parts
-    trace = load(run)
+    _, parts = load_parts(run, model=model, weights=weights, token_mask=token_mask)
+    policy, trace = Policy.load(run), load(run)
     assert isinstance(trace, Trace)
     samples = Samples.of(parts, trace, data, test, label, text)
     # In float, and for no particular batch size, the run's own policy should carry over.
@@ -131,7 +130,7 @@ def _candidate_exits(parts: Parts, required: Sequence[int]) -> list[int]:
     """A tap on a bare convolution would keep it from merging with its batch norm, so it is left out."""
     sites = parts.description.sites
     last = len(sites) - 1
-    free = [layer for layer in range(last) if not _is_bare(parts, sites[layer].tap)]
+    free = [layer for layer in range(last) if not parts.entry.is_bare(sites[layer].tap)]
     if len(layers := sorted({*free, *required, last})) <= MOST_EXITS:
         return layers
     return sorted({*np.take(free, np.linspace(0, len(free) - 1, MOST_EXITS - 1).astype(int)).tolist(), last})

@@ -85,6 +85,10 @@ class Entry(nn.Module):
         result = self.signature.call(self.model, inputs)
         return [output(follow(result, path)) for output, path in zip(self.outputs, self.output_paths, strict=True)]
 
+    def is_bare(self, tap: Tap) -> bool:
+        """Whether the tap is on a lone convolution or batch norm, which it keeps from merging with what follows."""
+        return not tap.before and isinstance(self.get_submodule(tap.module), nn.Conv2d | nn.BatchNorm2d)
+
     def show(self, taps: Sequence[Tap], inputs: Inputs, visit: Visit) -> None:
         """Run the whole model, showing each tapped tensor to `visit` before anything can overwrite it."""
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 from time import perf_counter
 
 import numpy as np
-from torch import nn
 
 from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, gate_features, gate_score
 from layerlens.devices import synchronise
@@ -24,7 +23,7 @@ def time_exits(
 ) -> tuple[np.ndarray, np.ndarray]:
     """The seconds of the stage before each tap, and of its exit. The last tap may have no exit."""
     # A tap on a bare layer keeps it from merging with what follows. Only that exit should pay for this.
-    free = [at for at, tap in enumerate(taps) if at == len(taps) - 1 or not _is_bare(model, tap)]
+    free = [at for at, tap in enumerate(taps) if at == len(taps) - 1 or not model.entry.is_bare(tap)]
     variants = [(model.at(taps), exits)]
     if len(free) < len(taps):
         variants.append((model.at([taps[at] for at in free]), [exits[at] for at in free if at < len(exits)]))
@@ -41,10 +40,6 @@ def time_exits(
         stages[last] -= extra
         heads[first:last] += extra
     return stages, heads
-
-
-def _is_bare(model: StagedModel, tap: Tap) -> bool:
-    return not tap.before and isinstance(model.entry.get_submodule(tap.module), nn.Conv2d | nn.BatchNorm2d)
 
 
 def _one_pass(model: StagedModel, exits: Sequence[Exit], inputs: Inputs) -> np.ndarray:

@@ -20,6 +20,7 @@ from layerlens.devices import describe, synchronise
 from layerlens.errors import LayerlensError
 from layerlens.planning.policy import planned_for
 from layerlens.planning.scoring import mean_cost
+from layerlens.planning.times import timed_at
 from layerlens.progress import note, progress
 from layerlens.runtime.deciders import Certified, PlainCut
 from layerlens.runtime.inputs import as_given, batches_of, open_inputs
@@ -74,7 +75,7 @@ def bench(
     models: dict[str, Serving] = {"": model, "full_": cut_at(model, len(whole.layers) - 1)}
     if cut is not None:
         models["cut_"] = cut_at(model, cut)
-    costs, exits = whole.costs_in(), decider.exits(trace, "test")
+    costs, exits = with_classifier(timed_at(trace, model.batch_size) or trace).costs_in(), decider.exits(trace, "test")
     predicted = costs.cut_at(len(whole.layers) - 1) / mean_cost(costs, decider.layers, exits, trace.lengths_in("test"))
     setting = {"policy": decider.name, "threshold": decider.threshold, "setting": decider.setting}
     result = setting | race(models, trace, samples_for(model, trace, data, limit, label, text))

@@ -59,13 +59,9 @@ def load(
         disagree too often there is a warning, and the full model answers until they agree again. 0 turns it off.
     """
     run = Path(run).expanduser()
-    description = _description(run, token_mask)
-    decider = _decider(run, policy, threshold, setting)
-    parts = _checked(run, description, model, weights) if description else migrated(run, model, weights, token_mask)
-    if isinstance(decider, Certified):
-        _require_fits(decider.policy, parts, is_the_runs=policy is None)
-        if batch_size is None:
-            batch_size = decider.policy.batch_size
+    decider, parts = load_parts(run, policy, threshold, setting, model, weights, token_mask)
+    if batch_size is None and isinstance(decider, Certified):
+        batch_size = decider.policy.batch_size
     build = partial(EarlyExitModel, parts, decider, choose_device(device), batch_size)
     try:
         return build(_audit(run, decider, audit) if audit else None)
@@ -74,6 +70,26 @@ def load(
         unaudited = build()
         note(f"There is no audit. {reason}")
         return unaudited
+
+
+def load_parts(
+    run: Path,
+    policy: Policy | str | Path | None = None,
+    threshold: float | None = None,
+    setting: float | None = None,
+    model: str | Path | nn.Module | None = None,
+    weights: str | Path | None = None,
+    token_mask: TokenMask | None = None,
+) -> tuple[Decider, Parts]:
+    """The policy, and the model and heads that it is for, not yet cut. The arguments are those of `load`."""
+    if run.suffix.lower() == ".onnx" and run.is_file():
+        raise LayerlensError(f"{run} is an ONNX file, not a run. In Python, open it with layerlens.runtime.load_onnx.")
+    description = _description(run, token_mask)
+    decider = _decider(run, policy, threshold, setting)
+    parts = _checked(run, description, model, weights) if description else migrated(run, model, weights, token_mask)
+    if isinstance(decider, Certified):
+        _require_fits(decider.policy, parts, is_the_runs=policy is None)
+    return decider, parts
 
 
 def _audit(run: Path, decider: Decider, share: float) -> Audit | None:

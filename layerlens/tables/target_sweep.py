@@ -21,6 +21,7 @@ AS_PUBLISHED = ("pcee", "pcee-ws")
 TUNED = ("confidence", "hybrid", "budgeted", "static")
 PLANS, CONFIDENCE = 6, 0.95
 COLUMNS = ["policy", "target", "threshold", "setting", "accuracy", "agreement", "mean_layers", "cost"]
+OF_CERTIFIED = ["promise", "seed", "accuracy_low", "accuracy_high", "agreement_low", "agreement_high"]
 
 
 @table("policies")
@@ -50,9 +51,11 @@ def targets(trace: Trace, *, seed: int = 0) -> pd.DataFrame:
         if 0 < level < 1:
             with suppress(NotCertified, NotApplicable):
                 policy = certify(trace, Goal(measure, float(level), CONFIDENCE), "macs", seed)
-                frames.append(certified(trace, policy).assign(policy="certified", threshold=np.nan, setting=np.nan))
-    frame = omissions.join([part.filter([*COLUMNS, "promise"]) for part in frames])
-    frame["promise"] = frame["promise"].fillna("") if "promise" in frame else ""
+                row = certified(trace, policy)
+                frames.append(row.assign(policy="certified", threshold=np.nan, setting=np.nan, seed=seed))
+    frame = omissions.join([part.filter([*COLUMNS, *OF_CERTIFIED]) for part in frames])
+    frame = frame.reindex(columns=[*COLUMNS, *OF_CERTIFIED]).astype({"promise": object, "seed": "Int64"})
+    frame["promise"] = frame["promise"].fillna("").astype(str)
     return frame.assign(measure=measure, target_met=frame[measure] >= frame["target"])
 
 
