@@ -9,6 +9,7 @@ import logging
 import os
 import sys
 import tempfile
+import warnings
 from dataclasses import replace
 from pathlib import Path
 from time import perf_counter
@@ -28,7 +29,7 @@ from layerlens.runtime.benchmark import samples_for, trace_of
 from layerlens.runtime.inputs import as_given
 from layerlens.runtime.onnx_model import OnnxModel
 
-ROUNDS = 3
+ROUNDS, SINGLES = 3, 400
 
 
 class Whole(torch.nn.Module):
@@ -69,7 +70,7 @@ def peers(parts, feeds, folder):
         quantization.quantize_static(plain, files["static"], Reader(feeds), per_channel=True, activation_type=unsigned)
     options = onnxruntime.SessionOptions()
     options.intra_op_num_threads = torch.get_num_threads()
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
     return {name: onnxruntime.InferenceSession(path, options) for name, path in files.items()}
 
 
@@ -86,6 +87,7 @@ def rates(contestants, count):
 
 def main(run, data, file, count="256"):
     logging.disable(logging.WARNING)
+    warnings.simplefilter("ignore", DeprecationWarning)
     model, ours = ll.runtime.load(run, audit=0), ll.runtime.load_onnx(file)
     trace, card = trace_of(model), ours.description
     tested = samples_for(model, trace, data, None, None, ())
@@ -112,7 +114,7 @@ def main(run, data, file, count="256"):
     for title, sizes in (("In batches", sorted({8, card.batch_size, 32})), ("One at a time", [1])):
         contestants = {}
         for size in sizes:
-            feeds = fed(size)
+            feeds = fed(size) if size > 1 else fed(1)[:SINGLES]
             for name, session in sessions.items():
                 contestants[name, size] = lambda s=session, f=feeds: [s.run(None, feed) for _, feed in f]
             contestants["ours, whole", size] = lambda f=feeds: whole.run(f)

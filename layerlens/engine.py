@@ -31,8 +31,8 @@ def open_session(model: bytes | str) -> Any:
     runtime.disable_telemetry_events()
     options = runtime.SessionOptions()
     options.intra_op_num_threads, options.log_severity_level = thread_count(), ERRORS_ONLY
-    # Its threads would go on spinning after a call, and take the cores from whatever runs next.
-    options.add_session_config_entry("session.force_spinning_stop", "1")
+    # Its threads wait for the next call by spinning. Much longer, and they would take the cores from other work.
+    options.add_session_config_entry("session.intra_op.spin_duration_us", "1000")
     return runtime.InferenceSession(model, options, providers=["CPUExecutionProvider"])
 
 

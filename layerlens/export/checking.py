@@ -18,7 +18,8 @@ from layerlens.trace import Trace
 
 # Floating-point ties can change the exit of a few samples. More than this is a fault.
 TIES, MOST_TIED = 1, 0.01
-TIMED_SAMPLES = 128
+# It takes more texts to fill batches of like length.
+TIMED_SAMPLES, TIMED_TEXTS = 128, 512
 # Against the trace's confidences. Half precision at extraction, or another processor, explains this much.
 SAME_CONFIDENCE = 0.03
 
@@ -77,12 +78,13 @@ def build(form: Form, policy: Policy, planned_on: Trace, batch_size: int) -> Bui
 
 def speedup_over_whole(built: Built, ids: np.ndarray, batch_size: int) -> float:
     """Against the same form without exits, on a seeded few of the `cal` samples."""
-    places = np.sort(seeded_order(ids, 0, "timing")[: max(TIMED_SAMPLES, 4 * batch_size)])
+    count = max(TIMED_TEXTS if built.form.samples.signature.pads else TIMED_SAMPLES, 4 * batch_size)
+    places = np.sort(seeded_order(ids, 0, "timing")[:count])
     feeds = [feed for _, feed in built.form.samples.cal(places, batch_size)]
 
-    sessions = open_session(whole_model(built.form.network)), open_session(built.model)
-    whole, ours = median_seconds([partial(_run_all, session, feeds) for session in sessions], least_rounds=1)
-    return float(whole / ours)
+    models = whole_model(built.form.network), built.model
+    whole, ours = (median_seconds(partial(_run_all, open_session(model), feeds), least_rounds=2) for model in models)
+    return whole / ours
 
 
 def _run_all(session: Any, feeds: list[Feed]) -> None:

@@ -16,22 +16,20 @@ from layerlens.export.graphs import Builder, Network, as_model
 from layerlens.export.stages import Live, Stage, cut, pack, survivors, unpack
 from layerlens.planning.policy import Gate
 
-LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 50, 0.2
+LEAST_ROUNDS, MOST_ROUNDS, SECONDS = 5, 100, 0.1
 # Noise can make an exit seem free. It takes at least this share of its stage.
 LEAST_HEAD = 0.02
 
 
-def median_seconds(calls: Sequence[Callable[[], object]], least_rounds: int = LEAST_ROUNDS) -> np.ndarray:
-    """Of each call. They take turns, after a round that prepares the kernels."""
-    rounds: list[list[float]] = []
-    started = perf_counter()
-    while len(rounds) <= least_rounds or (len(rounds) <= MOST_ROUNDS and perf_counter() - started < SECONDS):
-        rounds.append([])
-        for call in calls:
-            before = perf_counter()
-            call()
-            rounds[-1].append(perf_counter() - before)
-    return np.median(rounds[1:], axis=0)
+def median_seconds(call: Callable[[], object], least_rounds: int = LEAST_ROUNDS) -> float:
+    """After a call that prepares the kernels."""
+    call()
+    rounds: list[float] = []
+    while len(rounds) < least_rounds or (len(rounds) < MOST_ROUNDS and sum(rounds) < SECONDS):
+        started = perf_counter()
+        call()
+        rounds.append(perf_counter() - started)
+    return float(np.median(rounds))
 
 
 def time_stages(network: Network, feed: Feed) -> Costs:
@@ -44,10 +42,10 @@ def time_stages(network: Network, feed: Feed) -> Costs:
     for stage in cut(network):
         given = {each.name: values[each.name] for each in before}
         body, made = _body(network, stage, before, given)
-        plain, with_exit = median_seconds([body, _exit(network, stage, before, given)]) / count
+        plain, with_exit = (median_seconds(call) / count for call in (body, _exit(network, stage, before, given)))
         # The last exit is the model's own end.
-        stages.append(float(plain if stage.live else with_exit))
-        heads.append(float(max(with_exit - plain, LEAST_HEAD * with_exit)) if stage.live else 0.0)
+        stages.append(plain if stage.live else with_exit)
+        heads.append(max(with_exit - plain, LEAST_HEAD * with_exit) if stage.live else 0.0)
         before, values = stage.live, given | made
     return Costs(tuple(stages), tuple(heads), sum(stages), "seconds")
 

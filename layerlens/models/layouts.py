@@ -92,7 +92,8 @@ def _segment_shares(arranged: Tensor, keep: Tensor | None, count: int, spread: b
     if added:
         # Tokens that the model adds, such as a class token, come first and are never padding.
         keep = nn.functional.pad(keep, (added, 0), value=True)
-    segment = (keep.cumsum(dim=1) - 1) * count // keep.sum(dim=1, keepdim=True).clamp(min=1 if spread else count)
+    lengths = keep.sum(dim=1, keepdim=True).clamp(min=1 if spread else count)
+    segment = torch.div((keep.cumsum(dim=1) - 1) * count, lengths, rounding_mode="trunc")
     member = (keep[..., None] & (segment[..., None] == torch.arange(count, device=keep.device))).float()
     return member / member.sum(dim=1, keepdim=True).clamp(min=1)
 

@@ -33,7 +33,8 @@ class Padding:
     marks_real: bool
 
     def __call__(self, *inputs: Tensor) -> Tensor:
-        return (inputs[self.position] != 0) == self.marks_real
+        marked = inputs[self.position].bool()
+        return marked if self.marks_real else ~marked
 
 
 def looks_like_mask(name: str, tensor: Tensor) -> bool:

@@ -32,7 +32,7 @@ def plan_command(results: Results, row: pd.Series) -> str:
     options = [f"--{row['measure']} {row['target']:g}"]
     if results.trace.times:
         options.append("--cost macs")
-    if row.get("seed"):
+    if pd.notna(row.get("seed")) and row["seed"]:
         options.append(f"--seed {row['seed']:.0f}")
     return results.command("plan", *options)
 
