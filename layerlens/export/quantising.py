@@ -11,10 +11,8 @@ from layerlens.engine import Feed
 from layerlens.export.graphs import Builder, Network, attributes_of
 from layerlens.export.ranges import Range, measure_ranges
 from layerlens.export.rewriting import balanced, balancing_divisors, is_convolution, pools_as_convolutions
+from layerlens.export.rounding import Rounded, round_layer
 
-# Processors without VNNI add two products of an activation and a weight in 16 bits: 2 x 255 x 64 just fits.
-WEIGHT_LEVELS = 64
-BIAS_LEVELS = 1 << 29
 # A narrower matrix product gains nothing from int8.
 LEAST_WIDTH = 16
 JOINS = ("Add", "Concat")
@@ -38,10 +36,24 @@ class Quantiser:
         products = [node for node in products if axes[node.input[0]] == -1]
         self.network, self.ranges = balanced(network, measure_ranges(network, axes, feeds)) if axes else (network, {})
         self.layers = [node.output[0] for node in (*convolutions, *products)]
+        self._divisors: dict[str, np.ndarray] = {}
+        for source in dict.fromkeys(node.input[0] for node in products):
+            sharing = np.vstack([_matrix(network, node) for node in products if node.input[0] == source])
+            self._divisors[source] = balancing_divisors(self.ranges[source].reach, np.abs(sharing).max(axis=0))
+            self.ranges[source] = self.ranges[source].divided(self._divisors[source])
+        self._rounded = {node.output[0]: self._round(node) for node in (*convolutions, *products)}
+        self.ranges = {name: replace(seen, covariance=None) for name, seen in self.ranges.items()}
+
+    def _round(self, node: NodeProto) -> Rounded:
+        source, weight = node.input[0], self.network.constants[node.input[1]]
+        if source in self._divisors:
+            weight = _matrix(self.network, node) * self._divisors[source]
+        bias = np.broadcast_to(_bias_of(self.network, node)[0].ravel(), len(weight))
+        return round_layer(weight, bias, self.ranges[source])
 
     def __call__(self, layers: Collection[str]) -> Network:
         """With these layers in int8, and the others in float."""
-        writer = _Writer(self.network, self.ranges, set(layers))
+        writer = _Writer(self.network, self.ranges, self._divisors, {name: self._rounded[name] for name in layers})
         for node in self.network.nodes:
             writer.write(node)
         written = replace(
@@ -73,31 +85,20 @@ def _activated(network: Network, node: NodeProto) -> str:
     return (relu or node).output[0]
 
 
-def _rounded(weight: np.ndarray, least: np.ndarray | float = 0) -> tuple[np.ndarray, np.ndarray]:
-    """For weights with a row per output: their levels, and each row's step. The levels reach at least to `least`."""
-    rows = weight.reshape(len(weight), -1)
-    reach = np.abs(rows).max(axis=1)
-    steps = np.maximum(reach, np.maximum(least, np.float32(1e-30))) / np.float32(WEIGHT_LEVELS)
-    # Neighbouring pixels are alike, so a kernel's rounding errors should cancel. Those nearest to a tie give way.
-    exact = (rows / steps[:, None]).reshape(*weight.shape[:2], -1)
-    levels = np.rint(exact)
-    if exact.shape[2] > 1:
-        excess = np.rint((levels - exact).sum(axis=2, keepdims=True))
-        rank = ((exact - levels) * np.sign(excess)).argsort(axis=2).argsort(axis=2)
-        levels = (levels - np.sign(excess) * (rank < np.abs(excess))).clip(-WEIGHT_LEVELS, WEIGHT_LEVELS)
-    return levels.astype(np.int8).reshape(weight.shape), steps
+def _matrix(network: Network, product: NodeProto) -> np.ndarray:
+    """With a row per output."""
+    weight = network.constants[product.input[1]]
+    return weight if attributes_of(product).get("transB") else weight.T
 
 
-def _drift(weight: np.ndarray, levels: np.ndarray, steps: np.ndarray, seen: Range, step: np.float32) -> np.ndarray:
-    """What rounding adds to each output on average: that of the weights, and of input channels too faint to show."""
-    outputs, inputs = weight.shape[:2]
-
-    def mean_output(weights: np.ndarray, means: np.ndarray) -> np.ndarray:
-        by_group = means.reshape(-1, 1, inputs)
-        return (weights.reshape(len(by_group), outputs // len(by_group), inputs, -1).sum(axis=3) * by_group).sum(axis=2)
-
-    shown = np.where(seen.reach < step / 2, 0, seen.mean)
-    return mean_output(levels.astype(np.float32), shown).ravel() * steps - mean_output(weight, seen.mean).ravel()
+def _bias_of(network: Network, layer: NodeProto) -> tuple[np.ndarray, str]:
+    """What is added to each of a layer's outputs, and the name of the sum."""
+    if len(layer.input) > 2:
+        return network.constants[layer.input[2]], layer.output[0]
+    total = network.only_reader(layer.output[0], "Add") if layer.op_type == "MatMul" else None
+    if total and total.input[1] in network.constants and network.constants[total.input[1]].ndim == 1:
+        return network.constants[total.input[1]], total.output[0]
+    return np.zeros(1, np.float32), layer.output[0]
 
 
 class _Coded(NamedTuple):
@@ -114,8 +115,11 @@ class _Writer:
     Each reader decodes for itself, so what passes from one stage to the next is the uint8 tensor.
     """
 
-    def __init__(self, network: Network, ranges: dict[str, Range], layers: set[str]) -> None:
-        self.network, self.ranges, self.layers, self.builder = network, ranges, layers, Builder("int8.")
+    def __init__(
+        self, network: Network, ranges: dict[str, Range], divisors: dict[str, np.ndarray], layers: dict[str, Rounded]
+    ) -> None:
+        self.network, self.ranges, self.divisors, self.layers = network, ranges, divisors, layers
+        self.builder = Builder("int8.")
         self.types, self.shapes = dict(network.types), dict(network.shapes)
         self.coded: dict[str, _Coded] = {}
         # The tensors that exist in uint8 alone.
@@ -127,10 +131,8 @@ class _Writer:
         made = node.output[0]
         if made in self.only_coded or made in self.absorbed:
             return
-        if made in self.layers and node.op_type == "Conv":
-            self._convolution(node)
-        elif made in self.layers:
-            self._product(node)
+        if made in self.layers:
+            self._layer(node, self.layers[made])
         elif node.op_type in JOINS and self.only_coded.issuperset(node.input):
             self._coded_result(node, *map(self._as_float, node.input))
         elif node.op_type == "MaxPool" and node.input[0] in self.only_coded and len(node.output) == 1:
@@ -157,50 +159,22 @@ class _Writer:
     def _decoded(self, levels: np.ndarray, steps: np.ndarray, axis: int = 0) -> str:
         return self.builder("DequantizeLinear", levels, steps, np.zeros(len(steps), levels.dtype), axis=axis)
 
-    def _convolution(self, node: NodeProto) -> None:
-        source, weight = node.input[0], self.network.constants[node.input[1]]
+    def _layer(self, node: NodeProto, rounded: Rounded) -> None:
+        source, add = node.input[0], self.builder
         if source not in self.coded:
-            self._code(source, source, *self.ranges[source].grid())
-        bias = self.network.constants[node.input[2]] if len(node.input) > 2 else np.zeros(len(weight), np.float32)
-        self._coded_result(node, *self._operands(source, self.ranges[source], weight, bias))
-
-    def _operands(self, source: str, seen: Range, weight: np.ndarray, bias: np.ndarray) -> list[str]:
-        """The decoded input, weights and bias of a layer whose weights have a row per output."""
-        step = self.coded[source].step
-        levels, steps = _rounded(weight, np.abs(bias) / step * (WEIGHT_LEVELS / BIAS_LEVELS))
-        bias_levels = np.rint((bias - _drift(weight, levels, steps, seen, step)) / (steps * step)).astype(np.int32)
-        inputs = self.builder("DequantizeLinear", *self.coded[source])
-        return [inputs, self._decoded(levels, steps), self._decoded(bias_levels, steps * step)]
-
-    def _matrix(self, node: NodeProto) -> np.ndarray:
-        """With a row per output."""
-        weight = self.network.constants[node.input[1]]
-        return weight if attributes_of(node).get("transB") else weight.T
-
-    def _product(self, node: NodeProto) -> None:
-        source = node.input[0]
-        sharing = [self._matrix(each) for each in self.network.readers[source] if each.output[0] in self.layers]
-        divisors = balancing_divisors(self.ranges[source].reach, np.abs(np.vstack(sharing)).max(axis=0))
-        even = self.ranges[source].divided(divisors)
-        if source not in self.coded:
-            self._code(source, self.builder("Mul", self._as_float(source), 1 / divisors), *even.grid())
-        weight, (bias, made) = self._matrix(node) * divisors, self._bias_of(node)
+            values = self._as_float(source)
+            values = add("Mul", values, 1 / self.divisors[source]) if source in self.divisors else values
+            self._code(source, values, *self.ranges[source].grid())
+        inputs, made = add("DequantizeLinear", *self.coded[source]), _bias_of(self.network, node)[1]
         self.absorbed.add(made)
-        if len(self.shapes[source]) == 2:
-            bias = np.broadcast_to(bias, (1, len(weight)))[0]
-            self.builder("Gemm", *self._operands(source, even, weight, bias), transB=1, into=made)
+        if node.op_type != "Conv" and len(self.shapes[source]) != 2:
+            weight = self._decoded(np.ascontiguousarray(rounded.levels.T), rounded.steps, axis=1)
+            add("Add", add("MatMul", inputs, weight), rounded.bias, into=made)
             return
-        levels, steps = _rounded(weight)
-        rows = self.builder("DequantizeLinear", *self.coded[source])
-        product = self.builder("MatMul", rows, self._decoded(np.ascontiguousarray(levels.T), steps, axis=1))
-        self.builder("Add", product, bias - _drift(weight, levels, steps, even, self.coded[source].step), into=made)
-
-    def _bias_of(self, node: NodeProto) -> tuple[np.ndarray, str]:
-        """The constant that is added to a product, and the name of the sum."""
-        constants = self.network.constants
-        if len(node.input) > 2:
-            return constants[node.input[2]], node.output[0]
-        total = self.network.only_reader(node.output[0], "Add")
-        if total and total.input[1] in constants:
-            return constants[total.input[1]], total.output[0]
-        return np.zeros(1, np.float32), node.output[0]
+        bias_steps = rounded.steps * self.coded[source].step
+        bias = self._decoded(np.rint(rounded.bias / bias_steps).astype(np.int32), bias_steps)
+        weight = self._decoded(rounded.levels, rounded.steps)
+        if node.op_type == "Conv":
+            self._coded_result(node, inputs, weight, bias)
+        else:
+            add("Gemm", inputs, weight, bias, transB=1, into=made)

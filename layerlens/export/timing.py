@@ -1,6 +1,6 @@
 """Seconds per sample on ONNX Runtime, for each stage and for each exit with its gate."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from time import perf_counter
 
