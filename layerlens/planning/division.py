@@ -15,6 +15,8 @@ from layerlens.trace import Trace
 
 # With fewer samples than this, a gate costs more of them than it saves.
 GATE_SAMPLES, AGREEMENT_GATE_SAMPLES = 1500, 1200
+# With two classes, margin and entropy say nothing that the confidence does not, so a gate has less to gain.
+BINARY_GATE_SAMPLES = 2500
 FIT_SHARE, MAX_FIT = 0.25, 4000
 
 
@@ -75,6 +77,8 @@ def _divide(trace: Trace, standard: str, seed: int) -> Division:
     # Betting bounds need a random order, and files are often sorted by class.
     draws = draws[seeded_order(ids[draws], seed, "plan")]
     enough = AGREEMENT_GATE_SAMPLES if standard == MODEL else GATE_SAMPLES
+    if standard == MODEL and len(trace.classes) == 2:
+        enough = BINARY_GATE_SAMPLES
     is_divided = len(draws) >= enough or trace.is_fitted_on_cal
     fitting = min(int(len(draws) * FIT_SHARE), MAX_FIT) if is_divided else 0
     known = labels if standard == BOTH else answers
