@@ -16,6 +16,7 @@ from time import perf_counter
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"
 
+import numpy as np
 import onnxruntime
 import torch
 from onnxruntime import quantization
@@ -30,6 +31,7 @@ from layerlens.runtime.inputs import as_given
 from layerlens.runtime.onnx_model import OnnxModel
 
 ROUNDS, SINGLES = 3, 400
+UNAUDITED = "ours, with no audit"
 
 
 class Whole(torch.nn.Module):
@@ -75,14 +77,14 @@ def peers(parts, feeds, folder):
 
 
 def rates(contestants, count):
-    """Samples a second, in the best of a few rounds that they take in turn."""
+    """Samples a second, in the median of a few rounds that they take in turn."""
     seconds = {name: [] for name in contestants}
     for _ in range(ROUNDS):
         for name, call in contestants.items():
             started = perf_counter()
             call()
             seconds[name].append(perf_counter() - started)
-    return {name: count / min(values) for name, values in seconds.items()}
+    return {name: count / np.median(values) for name, values in seconds.items()}
 
 
 def main(run, data, file, count="256"):
@@ -111,7 +113,8 @@ def main(run, data, file, count="256"):
     quantiser = Quantiser(convert(model.parts, [len(card.layers) - 1]), calibration)
     whole = OnnxModel(whole_model(quantiser(quantiser.layers)), replace(card, exits=card.exits[-1:]), audit=0)
 
-    for title, sizes in (("In batches", sorted({8, card.batch_size, 32})), ("One at a time", [1])):
+    unaudited = ll.runtime.load_onnx(file, audit=0)
+    for title, sizes in (("In batches", sorted({8, card.batch_size})), ("One at a time", [1])):
         contestants = {}
         for size in sizes:
             feeds = fed(size) if size > 1 else fed(1)[:SINGLES]
@@ -120,8 +123,9 @@ def main(run, data, file, count="256"):
             contestants["ours, whole", size] = lambda f=feeds: whole.run(f)
             if size in (1, card.batch_size):
                 contestants["ours", size] = lambda f=feeds: ours.run(f)
+                contestants[UNAUDITED, size] = lambda f=feeds: unaudited.run(f)
         measured = rates(contestants, sum(len(rows) for rows, _ in feeds))
-        best = max(rate for (name, _), rate in measured.items() if name != "ours")
+        best = max(rate for (name, _), rate in measured.items() if name not in ("ours", UNAUDITED))
         speedup = next(rate for (name, _), rate in measured.items() if name == "ours") / best
         print(f"{title}: {speedup:.2f} times the fastest whole model in int8")
         print(*(f"  {name}, batch {size}: {rate:,.0f}/s" for (name, size), rate in measured.items()), sep="\n")

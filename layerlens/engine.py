@@ -15,6 +15,10 @@ ERRORS_ONLY = 3
 Feed = dict[str, np.ndarray]
 
 
+def count_of(feed: Feed) -> int:
+    return len(next(iter(feed.values())))
+
+
 def require_onnx() -> Any:
     """The `onnxruntime` module."""
     os.environ["ORT_DISABLE_TELEMETRY"] = "1"

@@ -5,14 +5,13 @@ from collections.abc import Callable, Iterator, Sequence
 import numpy as np
 
 from layerlens.engine import Feed, open_session
-from layerlens.export.forms import Form
+from layerlens.export.forms import READ_TOGETHER, Form
 from layerlens.export.graphs import Network
 from layerlens.export.quantising import Quantiser
 from layerlens.planning.goals import AGREEMENT, MAX_DROP, Goal
 from layerlens.planning.variants import choosing_rows, forecast_cost
 
-# Ranges are averaged over batches of this size, so it sets how rare a value may be and still be covered.
-RANGE_SAMPLES, RANGE_BATCH = 128, 8
+RANGE_SAMPLES = 128
 # The backbone's layers are tried in this many runs of neighbours, on this many batches.
 GROUPS, PROBING_BATCHES = 8, 4
 KEPT_IN_FLOAT = (1, 2, 4)
@@ -23,8 +22,8 @@ JUDGING_SAMPLES, SHARE_OF_SLACK, USUAL_SLACK = 512, 0.25, 0.04
 
 
 def choose_int8(exact: Form, goal: Goal, seed: int) -> Form | None:
-    """The form that should meet the goal soonest, or None if that is the float one."""
-    quantiser = Quantiser(exact.network, exact.samples.training(RANGE_SAMPLES, RANGE_BATCH))
+    """The form with some int8 that should meet the goal soonest, or None if none should meet it."""
+    quantiser = Quantiser(exact.network, exact.samples.training(RANGE_SAMPLES, READ_TOGETHER))
     if not quantiser.layers:
         return None
 
@@ -53,7 +52,7 @@ def _forecaster(exact: Form, goal: Goal, seed: int) -> Callable[[Form, bool], fl
 
     if len(rows):
         return on_cal
-    feeds = exact.samples.training(JUDGING_SAMPLES, RANGE_BATCH)
+    feeds = exact.samples.training(JUDGING_SAMPLES, READ_TOGETHER)
     slack = {AGREEMENT: 1 - goal.value, MAX_DROP: goal.value}.get(goal.kind, USUAL_SLACK)
 
     def answers(form: Form) -> np.ndarray:
@@ -75,7 +74,7 @@ def _safer_choices(quantiser: Quantiser, exact: Form) -> Iterator[list[str]]:
     in_order = np.array([layer for layer in quantiser.layers if layer in backbone], object)
     groups = [list(group) for group in np.array_split(in_order, GROUPS)]
     groups = [group for group in (*groups, [layer for layer in quantiser.layers if layer not in backbone]) if group]
-    feeds = exact.samples.training(PROBING_BATCHES * RANGE_BATCH, RANGE_BATCH)
+    feeds = exact.samples.training(PROBING_BATCHES * READ_TOGETHER, READ_TOGETHER)
     expected = _centred_logits(network, feeds)
 
     def damage(group: list[str]) -> float:

@@ -5,18 +5,18 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from layerlens.engine import Feed, open_session
+from layerlens.engine import Feed, count_of, open_session
 from layerlens.errors import LayerlensError
 from layerlens.export.graphs import Network
 
 # A wider input would have a covariance of more than 64 MB.
 MOST_COVARYING = 4096
-MULTIPLIED_TOGETHER = 2048
+MULTIPLIED_TOGETHER, COVERED_TOGETHER = 2048, 8
 
 
 @dataclass(frozen=True)
 class Range:
-    """`low` and `high` have a row per batch and a column per channel. `mean` has a value per channel.
+    """`low` and `high` have a row per sample and a column per channel. `mean` has a value per channel.
 
     Only the input of a matrix product has a `covariance`: the mean products of its channels.
     """
@@ -36,14 +36,16 @@ class Range:
         return Range(self.low / divisors, self.high / divisors, self.mean / divisors, covariance)
 
     def grid(self) -> tuple[np.float32, np.uint8]:
-        """The step and the zero of 256 levels. They cover a typical batch, since one rare value would coarsen all."""
-        low, high = min(self.low.min(axis=1).mean(), 0), max(self.high.max(axis=1).mean(), 0)
+        """The step and the zero of 256 levels. They cover a typical few samples: one rare value would coarsen all."""
+        starts = np.arange(0, len(self.low), COVERED_TOGETHER)
+        low = min(np.minimum.reduceat(self.low.min(axis=1), starts).mean(), 0)
+        high = max(np.maximum.reduceat(self.high.max(axis=1), starts).mean(), 0)
         step = np.float32((high - low) / 255 or 1)
         return step, np.uint8(round(-low / step))
 
 
 class _Tally:
-    """Of the values that one tensor takes, batch by batch."""
+    """Of the values that one tensor takes, sample by sample."""
 
     def __init__(self) -> None:
         self.lows: list[np.ndarray] = []
@@ -82,8 +84,13 @@ def measure_ranges(network: Network, channel_axes: Mapping[str, int], feeds: Seq
     made = [name for name in channel_axes if name not in network.input_names]
     shown = replace(network, logits=dict(enumerate(made))).with_exits(range(len(made)))
     session, tallies = open_session(shown.serialised()) if made else None, {name: _Tally() for name in channel_axes}
-    for feed in feeds:
-        tensors = feed | dict(zip(made, session.run(None, feed) if session else (), strict=True))
+    # One at a time, since every tensor is kept until the pass ends.
+    for sample in (sample for feed in feeds for sample in _singly(feed)):
+        tensors = sample | dict(zip(made, session.run(None, sample) if session else (), strict=True))
         for name, tally in tallies.items():
             tally.add(tensors[name], channel_axes[name])
     return {name: tally.range() for name, tally in tallies.items()}
+
+
+def _singly(feed: Feed) -> list[Feed]:
+    return [{name: values[[row]] for name, values in feed.items()} for row in range(count_of(feed))]

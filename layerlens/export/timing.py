@@ -9,7 +9,7 @@ from onnx import ValueInfoProto, helper
 
 from layerlens.analysis.costs import Costs
 from layerlens.analysis.gate import FEATURES
-from layerlens.engine import Feed, open_session
+from layerlens.engine import Feed, count_of, open_session
 from layerlens.export.composing import staying_rows
 from layerlens.export.gates import extended, leaves, read_logits
 from layerlens.export.graphs import Builder, Network, as_model
@@ -37,7 +37,7 @@ def time_stages(network: Network, feed: Feed) -> Costs:
 
     One stage is in memory at a time.
     """
-    count, stages, heads = len(next(iter(feed.values()))), [], []
+    count, stages, heads = count_of(feed), [], []
     before, values = [Live(name, 0) for name in feed], feed
     for stage in cut(network):
         given = {each.name: values[each.name] for each in before}
