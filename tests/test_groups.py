@@ -5,6 +5,7 @@ from dataclasses import replace
 import numpy as np
 import pandas as pd
 import pytest
+from samples import synthetic_logits
 
 import layerlens as ll
 from layerlens.trace.attachments import Baseline, Posterior
@@ -156,3 +157,29 @@ def test_the_costs_of_one_trace_serve_another():
     assert ll.Trace.from_logits(logits, labels, cost=first.costs).relative_costs().tolist() == [0.125, 0.25, 0.5, 1]
     with pytest.raises(ll.LayerlensError, match="costs of 3 layers"):
         ll.Trace.from_logits(logits[:3], labels, cost=first.costs)
+
+
+def test_a_certified_policys_intervals_count_each_group_once():
+    logits, labels = synthetic_logits(samples=1200)
+    split = np.where(np.arange(1200) % 2, "cal", "test")
+    found = []
+    for repeats in (1, 9):
+        rows = np.repeat(np.arange(1200), repeats)
+        trace = ll.Trace.from_logits(logits[:, rows], labels[rows], split=split[rows], groups=rows)
+        policy = ll.plan(trace, agreement=0.8)
+        found.append((ll.tables.certified(trace, policy), ll.tables.certified_classes(trace, policy)))
+    for name, table in (("accuracy", 0), ("agreement", 0), ("change", 1)):
+        once, repeated = ((each[table][f"{name}_high"] - each[table][f"{name}_low"]).mean() for each in found)
+        assert repeated == pytest.approx(once, rel=0.15)
+
+
+def test_the_change_in_each_class_is_that_of_exits_by(tmp_path):
+    logits, labels = synthetic_logits(samples=2000)
+    labels = np.where((labels == 1) | (np.arange(2000) % 7 == 0), -1, labels)
+    trace = ll.Trace.from_logits(logits, labels, groups=np.arange(2000) // 2).save(tmp_path)
+    ll.plan(trace, agreement=0.8).save(tmp_path)
+    ours = ll.tables.certified_classes(trace).drop_duplicates("class").set_index("class")
+    theirs = ll.tables.exits_by(trace, "class", policy="certified").set_index("value").loc[ours.index]
+    columns = ["samples", "change", "change_low", "change_high"]
+    np.testing.assert_allclose(ours[columns], theirs[columns])
+    assert ours["change"].any()

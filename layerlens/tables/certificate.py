@@ -5,7 +5,6 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from layerlens.analysis.uncertainty import wilson_interval
 from layerlens.errors import NotApplicable, some
 from layerlens.planning.chance import chance_warning
 from layerlens.planning.classes import keeps_classes
@@ -14,6 +13,7 @@ from layerlens.planning.policy import Policy, planned_for
 from layerlens.planning.scoring import mean_cost
 from layerlens.planning.standards import LABELS, MODEL, judged_by
 from layerlens.planning.times import timed_at
+from layerlens.tables.breakdown import breakdown
 from layerlens.tables.registry import by_layer, table
 from layerlens.trace import Trace
 from layerlens.trace.full_model import agrees, full_model_words, with_classifier
@@ -75,8 +75,9 @@ def certified(trace: Trace, policy: Policy | None = None) -> pd.DataFrame:
     row: dict[str, Any] = {"goal": policy.goal.kind, "target": policy.goal.value, "confidence": policy.goal.confidence}
     row |= {"promise": policy.promise, "measure": AGREEMENT if policy.standard == MODEL else ACCURACY}
     for name in (ACCURACY, AGREEMENT):
-        low, high = wilson_interval(share := samples[name].mean(), max(1, samples[name].count()))
-        row |= {name: share, f"{name}_low": low, f"{name}_high": high}
+        values = samples[name].to_numpy(float)
+        estimate = breakdown(trace, None).parts.share(values == 1, ~np.isnan(values))
+        row |= {column: value.item() for column, value in estimate.columns(name).items()}
     row |= {"full_model": full_model_words(trace)}
     row |= {"full_accuracy": samples["full_accuracy"].mean(), "mean_layers": exits.mean() + 1}
     row |= {"cost": mean_cost(trace.costs, policy.layers, exits, lengths), "cost_unit": policy.cost_unit}
@@ -109,9 +110,10 @@ def certified_classes(trace: Trace, policy: Policy | None = None) -> pd.DataFram
     trace.required_rows("test", labelled=True)
     known = samples.dropna()
     classes = known.groupby("label")[["accuracy", "full_accuracy"]].mean()
-    classes = classes.assign(
-        change=classes["accuracy"] - classes["full_accuracy"], samples=known["label"].value_counts()
-    )
+    labelled = breakdown(trace, None).parts.among(samples["label"].to_numpy() >= 0)
+    by_class = labelled.divided(classes.index.get_indexer(known["label"]), len(classes))
+    change = by_class.change(known["full_accuracy"].to_numpy() == 1, known["accuracy"].to_numpy() == 1)
+    classes = classes.assign(**change.columns("change"), samples=by_class.sizes)
     shares = pd.crosstab(known["label"], known["layer"], normalize="index").reindex(columns=policy.layers, fill_value=0)
     frame = shares.stack().rename("share").reset_index().join(classes, on="label")
     frame.insert(1, "class", np.array(trace.classes)[frame["label"]])
