@@ -301,7 +301,7 @@ def test_folders_and_a_table_that_disagree_are_asked_about(tmp_path):
         write_image(tmp_path / file, label)
     (tmp_path / "truth.csv").write_text("id,kind\n0,a\n1,b\n2,c\n")
     with pytest.raises(LayerlensError, match="pass --label kind"):
-        open_data(tmp_path)
+        open_data(tmp_path, to_fit=True)
     assert_labels_fit_images(open_data(tmp_path, label="kind")[0], 3)
 
 

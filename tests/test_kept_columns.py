@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
-from samples import encoded, picture, synthetic_logits
+from samples import encoded, picture, synthetic_logits, write_images
 from torch import nn
 from typer.testing import CliRunner
 
@@ -138,3 +138,14 @@ def test_columns_that_are_not_there_are_refused(images, tmp_path):
         open_data(images, group="patient")
     with pytest.raises(ll.LayerlensError, match=r"There is no `ward`.*It has: patient, site"):
         open_data(**write_data("features", tmp_path), keep="ward")
+
+
+def test_class_folders_stay_the_labels_when_a_later_command_does_not_keep_their_tables_column(tmp_path):
+    write_images(tmp_path, ["cat", "dog"], 4, np.random.default_rng(0))
+    files = [file.relative_to(tmp_path).as_posix() for file in sorted(tmp_path.glob("*/*"))]
+    pd.DataFrame({"file": files, "camera": ["north", "south"] * 4}).to_csv(tmp_path / "cameras.csv", index=False)
+    with pytest.raises(ll.LayerlensError, match="pass --keep camera"):
+        extract(nn.Flatten(), tmp_path, tmp_path / "run")
+    assert open_data(tmp_path, keep="camera", to_fit=True)[0].classes == ("cat", "dog")
+    assert open_data(tmp_path)[0].classes == ("cat", "dog")
+    assert open_data(tmp_path, label="camera")[0].classes == ("north", "south")

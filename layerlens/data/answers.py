@@ -29,6 +29,8 @@ class Answers:
     may_imply: bool = True
     # The other columns that the user has named. None of them is taken for the answers by a guess.
     kept: Kept = field(default_factory=Kept)
+    # Whether a model or its heads will learn the answers.
+    to_fit: bool = False
 
     @property
     def chosen(self) -> str | None:

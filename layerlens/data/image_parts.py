@@ -122,6 +122,8 @@ def _open_split(split: ImageSplit, tables: list[ImageTable], answers: Answers) -
     root = split.class_parent.root
     if answers.target or not _has_class_folders(split):
         return _open_listed(root, split.files, tables, answers)
+    if not answers.to_fit:
+        answers = replace(answers, implied=None)
     labelling = [table for table in tables if table.answer_column(answers)]
     if not labelling:
         return open_class_folders(split)
@@ -135,9 +137,10 @@ def _open_split(split: ImageSplit, tables: list[ImageTable], answers: Answers) -
     if all(table.file.stem == "metadata" for table in labelling):
         return listed
     column = labelling[0].answer_column(answers)
+    remedy = f"pass --keep {column} to `extract`, or move" if column == answers.implied else "move"
     raise LayerlensError(
         f"The folders in {split.class_parent.path} and the column {column!r} of {labelling[0].file} give the images "
-        f"different classes. To use the table, pass --label {column}. To use the folders, move the table elsewhere."
+        f"different classes. To use the table, pass --label {column}. To use the folders, {remedy} the table elsewhere."
     )
 
 

@@ -46,14 +46,14 @@ class Preprocessing:
         std: Sequence[float] | None = None,
         interpolation: str | None = None,
     ) -> "Preprocessing":
-        """With the user's changes. One mean or sd means grey images."""
+        """With the user's changes. For a model with no settings of its own, one mean and sd mean grey images."""
         positive = [value for value in (image_size, crop, *(std or ())) if value is not None]
         if min(positive, default=1) <= 0 or (crop or 1) > 1 or not {len(mean or [0]), len(std or [0])} <= {1, 3}:
             raise LayerlensError(
                 "--image-size and --std must be above 0, --crop at most 1, and --mean and --std one number or three."
             )
         require_choice("interpolation", (interpolation or "bilinear").lower(), INTERPOLATIONS)
-        channels = self.input_size[0] if self.input_size else len(mean or std or "RGB")
+        channels = self.input_size[0] if self.input_size else max(len(mean or ()), len(std or ())) or 3
         changes: dict[str, Any] = {
             "input_size": image_size and (channels, image_size, image_size),
             "crop_pct": crop,

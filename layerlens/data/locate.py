@@ -36,6 +36,7 @@ def open_data(
     text: Sequence[str] | None = None,
     keep: str | Sequence[str] = (),
     group: str | None = None,
+    to_fit: bool = False,
 ) -> tuple[Source, Source | None]:
     """The main source, and the held-out one if `data` has one or `test` names one.
 
@@ -55,10 +56,13 @@ def open_data(
         For a model that takes text: the columns that hold it, or an empty list to find them. Otherwise None.
     keep, group
         The columns that travel with the samples, and the one that names their groups.
+    to_fit
+        Whether the labels will be learnt. Then class folders beside a table's only column are asked about. The
+        commands that use a finished run take the folders, since `extract` may have been told to keep that column.
     """
     if label and target:
         raise LayerlensError("Give --label for classes or --target for regression, not both.")
-    answers = Answers(label, target, kept=Kept.of(keep, group))
+    answers = Answers(label, target, kept=Kept.of(keep, group), to_fit=to_fit)
     path = _local(data)
     parts = _parts(path, answers, columns, text)
     if test is None:

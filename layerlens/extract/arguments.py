@@ -137,7 +137,7 @@ def extract(
         columns = named_columns(text)
         is_text = bool(columns or max_length or (early and early.takes_text))
         read_with["text"] = columns if is_text else None
-        opened = open_data(data, test, target=target, **read_with)
+        opened = open_data(data, test, target=target, to_fit=True, **read_with)
         sources = [limited(source, limit, seed) for source in opened if source is not None]
         adapter = early or load_model(model, weights)
         feed = _file_feed(Path(data).resolve().name, sources, adapter, max_length, image_options, skip_unreadable)

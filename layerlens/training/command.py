@@ -133,7 +133,7 @@ def _untrained(
 def _sources(
     data: str | Path, test: str | Path | None, label: str | None, limit: int | None, seed: int, ranks: Ranks
 ) -> tuple[Source, Source]:
-    main, separate = open_data(data, test, label=label)
+    main, separate = open_data(data, test, label=label, to_fit=True)
     if main.kind != "images":
         raise LayerlensError(f"These networks take images, but {main.name} is a table of features.")
     if separate:
