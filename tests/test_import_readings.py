@@ -453,8 +453,17 @@ def test_import_says_what_it_understood():
         "Not used: seconds.",
         "Values: probabilities, scaled so that each row sums to 1, for the classes dog, cat, eel.",
         "Labels: class names, matched to samples by filename = image_id. Unlabelled: 1 of 300 samples.",
-        f"Accuracy of the last layer, L0, on all labelled: {np.mean((Z3.argmax(axis=1) == Y3)[1:]):.1%}.",
+        f"Accuracy of the full model on all labelled samples: {np.mean((Z3.argmax(axis=1) == Y3)[1:]):.1%}.",
     ]
+
+
+def test_layers_in_a_column_of_another_name_are_pointed_out(capsys):
+    stages = [per_class(Z3 * trees, label=Y3, scan=range(N), trees=trees) for trees in (5, 20)]
+    read_trace(file := saved(pd.concat(stages)))
+    assert "pass --key layers=trees --key ids=scan" in capsys.readouterr().err
+    assert read_trace(file, keys={"layers": "trees", "ids": "scan"}).layers == ("5", "20")
+    read_trace(saved(per_class(Z3, label=Y3, batch=np.arange(N) // 30, place=np.arange(N) % 30), "batches.csv"))
+    assert not capsys.readouterr().err
 
 
 def test_import_says_first_that_the_accuracy_is_at_chance():

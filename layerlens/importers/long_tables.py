@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from itertools import permutations
 from pathlib import Path
 from typing import Any
 
@@ -14,7 +15,25 @@ from layerlens.errors import LayerlensError, some
 from layerlens.files.mapped import CHUNK_VALUES, spilled, take
 from layerlens.importers.content import Content
 from layerlens.importers.ordering import is_in_text_order, numbered_order
+from layerlens.progress import note
 from layerlens.tabular.columns import distinct_texts, is_missing, whole_number
+
+
+def note_stacked_layers(rows: Content) -> None:
+    """Warns if two unused columns cross as samples and layers do. Seeds and views do too, so it is no error."""
+    codes = {name: pd.factorize(rows.identifiers[name])[0] for name in rows.unused if name in rows.identifiers}
+    counts = {name: int(places.max()) + 1 for name, places in codes.items() if places.min() >= 0}
+    for layer, sample in permutations(counts, 2):
+        if not 1 < counts[layer] < counts[sample] or counts[layer] * counts[sample] != len(codes[layer]):
+            continue
+        crosses = pd.Index(codes[layer] * counts[sample] + codes[sample]).is_unique
+        if crosses and (rows.labels is None or pd.Series(rows.labels).groupby(codes[sample]).nunique().max() <= 1):
+            note(
+                f"WARNING: {rows.file} has a row for each `{sample}` and `{layer}`, and each row is read as a sample. "
+                f"If `{layer}` is the layer, pass --key layers={layer} --key ids={sample}. "
+                f"If not, pass --group {sample}."
+            )
+            return
 
 
 def by_layer(rows: Content, layer: np.ndarray, cost: np.ndarray | None, layers: Sequence[str] | None) -> Content:

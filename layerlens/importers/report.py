@@ -33,7 +33,8 @@ class Imported:
         read_as = self.trace.provenance["labels_read_as"]
         lines.append(f"Labels: {read_as}{pairing}. Unlabelled: {len(saved) - labelled:,} of {len(saved):,} samples.")
         correct = sum(np.count_nonzero(saved.readings(str(s)).label_rank[-1] == 0) for s in np.unique(saved.split))
-        return [*lines, f"Accuracy of the last layer, {saved.layers[-1]}, on all labelled: {correct / labelled:.1%}."]
+        layer = f" (the last layer, {saved.layers[-1]})" if len(saved.layers) > 1 else ""
+        return [*lines, f"Accuracy of the full model{layer} on all labelled samples: {correct / labelled:.1%}."]
 
 
 def _listed(names: Sequence[str]) -> str:

@@ -23,7 +23,7 @@ from layerlens.importers.cells import (
 )
 from layerlens.importers.class_columns import class_of, split_name
 from layerlens.importers.content import Content
-from layerlens.importers.long_tables import by_layer
+from layerlens.importers.long_tables import by_layer, note_stacked_layers
 from layerlens.importers.roles import named_ids, open_to_roles, unassigned
 from layerlens.importers.table_roles import table_roles
 from layerlens.tabular.chunks import Chunk
@@ -87,6 +87,8 @@ def table_content(
     if "ids" in roles:
         _read_ids(content, narrow, is_required="ids" in chosen or "layers" in roles)
     if "layers" not in roles:
+        if "layers" not in chosen:
+            note_stacked_layers(content)
         return content
     cost = numbers(narrow, roles["cost"][:1])[:, 0] if "cost" in roles else None
     return by_layer(content, ids_in(column_of["layers"]), cost, layers)
