@@ -87,7 +87,7 @@ def test_the_summary_has_the_answers_from_the_saved_tables_in_order_and_then_a_c
 def test_each_number_on_calibration_is_the_last_layers(analysed):
     results, _ = analysed
     last, text = results.tables["layers"].iloc[-1], said(results)["calibration"]
-    assert text.startswith("No: the last layer is overconfident.")
+    assert text.startswith("No: the full model is overconfident.")
     assert numbers(text) == [
         *points(last, "accuracy±", "confidence", "ece±", "ece_floor"),
         f"{last['temperature']:.3g}",
@@ -255,17 +255,17 @@ def test_the_lean_is_the_models_and_not_its_worst_probes():
     logits, labels = calibrated(np.random.default_rng(0), 4000)
     trace = ll.Trace.from_logits(np.concatenate([logits / 10, logits * 2]), labels)
     text = said_of(trace, "layers")["calibration"]
-    assert text.startswith("No: the last layer is overconfident.")
+    assert text.startswith("No: the full model is overconfident.")
     assert "Temperature scaling (dividing the logits by" in text
     under = ll.Trace.from_logits(np.concatenate([logits * 10, logits / 2]), labels)
-    assert said_of(under, "layers")["calibration"].startswith("No: the last layer is underconfident.")
+    assert said_of(under, "layers")["calibration"].startswith("No: the full model is underconfident.")
 
 
 def test_the_models_own_classifier_is_judged_where_the_last_layer_is_a_probe():
     logits, labels = calibrated(np.random.default_rng(0), 2000)
     trace = replace(ll.Trace.from_logits(logits, labels), baseline=Baseline(logits[0].argmax(1), np.full(2000, 0.99)))
     text = said_of(trace, "layers", "baseline")["calibration"]
-    assert text.startswith("No: the model's own classifier is miscalibrated.")
+    assert text.startswith("No: the full model is miscalibrated.")
     assert numbers(text) == points(ll.tables.baseline(trace).iloc[0], "accuracy±", "ece±", "ece_floor")
 
 
@@ -286,6 +286,28 @@ def test_one_layer_without_logits_reads_well(tmp_path):
     for words in ("1 layer,", "overconfident", "(`isotonic`) fixes it", "only one layer", "nowhere to exit"):
         assert words in summary
     assert not re.search(r"\bnan\b|layerlens plan", summary)
+    assert "overthinking; " in summary.partition("Left out")[2]
+    assert "anytime_samples" not in summary
+
+
+def test_one_layer_has_no_findings_about_depth(tmp_path):
+    trace = ll.Trace.from_logits(*calibrated(np.random.default_rng(0), 1000)).save(tmp_path)
+    found = paper_findings(Results(trace, ll.tables.analyze(trace).tables, "run"))
+    assert list(found) == ["Prediction sets"]
+    assert "layer," not in found["Prediction sets"]
+
+
+@pytest.mark.parametrize(
+    ("made", "command"),
+    [
+        ({"model": "resnet18"}, ["layerlens bench run DATA"]),
+        ({"model": "nets.py:build"}, ["layerlens bench run DATA --model nets.py:build"]),
+        ({"model": "Net", "from_module": True}, []),
+    ],
+)
+def test_bench_is_offered_in_a_form_that_runs(planned, made, command):
+    trace = replace(planned.trace, provenance=made | {"weights": "0"})
+    assert [step for step in next_steps(replace(planned, trace=trace)) if "bench" in step] == command
 
 
 def test_a_run_at_chance_gets_no_advice(tmp_path):

@@ -220,7 +220,7 @@ def test_a_drop_and_the_full_model_mean_the_users_classifier(parities, tmp_path,
     assert len(trace.layers) == (1 if probe == "paper" else 2)
     assert ll.tables.layers(trace)["accuracy"][0] < 0.9
     (policy := ll.plan(trace, max_drop=0.01, cost="macs")).save(tmp_path)
-    assert "the model's own classifier" in policy.promise
+    assert "the full model" in policy.promise
     tables = ll.tables.analyze(tmp_path, only="policies").tables
     assert (tables["certified"]["full_accuracy"].item(), tables["certified"]["accuracy"].item() > 0.99) == (1, True)
     result = ll.runtime.bench(ll.runtime.load(tmp_path, model=parity()), parities)

@@ -1,3 +1,4 @@
+import io
 import json
 import re
 import subprocess
@@ -52,7 +53,8 @@ def test_demo(demo):
         "4. Which classes and samples need a look?",
         "Next",
     ]
-    assert printed.endswith(f"{folder / 'figures/report.html'}\n")
+    assert f"{folder / 'figures/report.html'}\nNext, for your own model: layerlens extract " in printed
+    assert "layerlens bench" not in printed
     assert pd.read_parquet(folder / "tables/layers.parquet")["accuracy"].iloc[-1] > 0.9
     assert (folder / "figures/reliability.png").exists()
 
@@ -69,7 +71,15 @@ def test_results_by_a_column_and_a_report_without_it(run, tmp_path):
         assert ("Aberdeen" in (tmp_path / "out/figures/report.html").read_text()) == is_shown
 
 
+def test_a_name_that_the_terminal_lacks_is_spelt_out(run, monkeypatch):
+    ll.Trace.from_logits(*synthetic_logits(classes=2), classes=["猫", "犬"]).save("out")
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    run("samples out")
+    assert rb"\u732b" in terminal.buffer.getvalue()
+
+
 def test_a_users_own_model(run, images):
+    assert "read as grey" in run(f"extract model.py:build {images} -o grey --image-size 32 --mean 0.5", fails=True)
     assert "6 x 30 x 30" in run("layers model.py:build --shape 3,32,32 --taps 1,2")
     assert "2 layers, 3 classes, 10 test samples" in run(
         f"extract model.py:build {images} -o out --taps 1,2 --limit 20"

@@ -76,7 +76,7 @@ def test_each_goal_without_labels(tmp_path):
     trace = unlabelled()
     drop = ll.plan(trace, max_drop=0.1)
     assert drop.gates == ll.plan(trace, agreement=0.9).gates
-    assert "at least 90% of the predictions agree with the last layer" in drop.promise
+    assert "at least 90% of the predictions agree with the full model" in drop.promise
     assert ll.Policy.load(drop.save(tmp_path)) == drop
     assert ll.plan(trace, agreement=0.9999).layers == ll.plan(trace, max_drop=0).layers == (4,)
     assert ll.plan(unlabelled(samples=2600), agreement=1).layers == (4,)
@@ -124,7 +124,7 @@ def test_a_model_that_cannot_be_cut_is_analysed_but_not_planned(trace):
 def test_the_verdict_gives_both_measures_and_says_when_cal_may_have_trained_the_model(trace, tmp_path, one_source):
     saved = replace(trace, provenance={"cal_from_one_source": one_source}).save(tmp_path)
     verdict = " ".join(describe_plan(save_policy(ll.plan(saved, agreement=0.9), saved)).split())
-    assert "agreement with the last layer is" in verdict
+    assert "agreement with the full model is" in verdict
     assert "accuracy is" in verdict
     assert ("new to the model" in verdict) == one_source
 
@@ -135,6 +135,7 @@ def test_bench_shows_accuracy_only_where_it_was_measured(accuracy):
     each |= {f"latency_{name}_ms": 1.0 for name in ("mean", "median", "p95")}
     result = {prefix + key: value for prefix in ("", "full_", "cut_") for key, value in each.items()}
     result |= dict.fromkeys(("cut_layer", "batch_size", "speedup", "predicted_speedup", "latency_speedup"), 2)
+    result |= {"audit": 0, "audit_alarms": 0}
     text = describe_bench(result | {"policy": "certified", "full_model": "", "samples": 9, "device": "cpu"})
     assert (text.count("97.5%"), "accuracy" in text) == (3, accuracy is not None)
 

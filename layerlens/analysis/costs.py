@@ -31,9 +31,9 @@ class Costs:
         return np.cumsum(heads + self.stages)
 
     def cuts(self) -> np.ndarray:
-        """The cost of the model cut short at each layer, as a fraction of the plain model's."""
+        """The cost of the model cut short at each layer, as a fraction of the full model's."""
         return (np.cumsum(self.stages) + self.heads) / self.plain
 
     def cut_at(self, layer: int) -> float:
-        """The cost of the model cut short at `layer`, as a fraction of the plain model's."""
+        """The cost of the model cut short at `layer`, as a fraction of the full model's."""
         return float(self.at_exits([layer])[layer] / self.plain)

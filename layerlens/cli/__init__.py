@@ -2,6 +2,7 @@
 
 import atexit
 import gc
+import io
 import sys
 from collections.abc import Callable
 
@@ -40,6 +41,9 @@ for command in COMMANDS:
 def main() -> None:
     # Python would otherwise search all that pandas and torch have made for garbage, as it exits.
     atexit.register(gc.freeze)
+    # A class name that the terminal cannot show must not end a finished command in an error.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="layerlens")
     except (LayerlensError, OSError) as error:

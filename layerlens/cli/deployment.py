@@ -1,6 +1,7 @@
 """The commands that run an exit policy."""
 
 import json
+import shlex
 import warnings
 from pathlib import Path
 from typing import Annotated, Any
@@ -50,7 +51,9 @@ def export(
         overwrite=overwrite,
     )
     print(describe_export(exported))
-    print(f"Next: layerlens bench {run} {data} --onnx {output}")
+    again = {"--onnx": output, "--model": model, "--weights": weights, "--label": label, "--text": text}
+    options = [str(word) for pair in again.items() if pair[1] for word in pair]
+    print(f"Next: layerlens bench {shlex.join([str(run), test or data, *options])}")
 
 
 def predict(

@@ -1,6 +1,5 @@
 """The command that makes a run from other people's files."""
 
-import sys
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
@@ -17,10 +16,7 @@ def announce(trace: "BaseTrace", understood: Sequence[str] = ()) -> None:
     from layerlens.report.summary import chance_warning, headline
 
     lines = [chance_warning(trace), *understood, f"Wrote {trace.path}: {headline(trace)}."]
-    text = "\n".join([*filter(None, lines), f"Next: layerlens analyze {trace.path}"])
-    # The run is written by now, so a class name that the terminal lacks must not end in an error.
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+    print("\n".join([*filter(None, lines), f"Next: layerlens analyze {trace.path}"]))
 
 
 def import_(

@@ -40,6 +40,7 @@ def demo(
     save_policy(plan(trace, accuracy=TARGET, cost="macs"), trace)
     offline.analyze([output])
     offline.figures([output], overwrite=overwrite)
+    print("Next, for your own model: layerlens extract MODEL DATA -o RUN")
 
 
 def layers(
@@ -92,7 +93,9 @@ def extract(
     skip_unreadable: SkipUnreadable = False,
     image_size: Annotated[int | None, Option(metavar="PIXELS", help="By default, the model's own.")] = None,
     crop: Annotated[float | None, Option(help="The share of the short side to keep. By default, the model's.")] = None,
-    mean: Annotated[str | None, Option(metavar="R,G,B", help="Of pixels in 0..1. One number means grey.")] = None,
+    mean: Annotated[
+        str | None, Option(metavar="R,G,B", help="Of pixels in 0..1. One number reads images as grey.")
+    ] = None,
     std: Annotated[str | None, Option(metavar="R,G,B", help="As --mean.")] = None,
     interpolation: Annotated[
         str | None, Option(metavar="NAME", help="bilinear, bicubic... By default, the model's.")

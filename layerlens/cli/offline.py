@@ -1,7 +1,6 @@
 """The commands that need no model, and never load torch."""
 
 import shlex
-import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -69,16 +68,10 @@ def analyze(
     for trace in traces:
         analysis = tables.analyze(trace, only=groups, on=on, by=by, **options)
         is_compared = len(compared) > 1 and trace in compared
-        _print(summarise_briefly(trace, analysis) if is_compared else summarise(trace, analysis, on))
+        print(summarise_briefly(trace, analysis) if is_compared else summarise(trace, analysis, on))
     if len(compared) > 1:
         named = shlex.join(str(trace.path) for trace in compared)
-        _print(summarise_comparison(tables.compare(compared), named))
-
-
-def _print(text: str) -> None:
-    """The tables are written by now, so a name that the terminal cannot show must not end in an error."""
-    encoding = sys.stdout.encoding or "utf-8"
-    print(text.encode(encoding, "backslashreplace").decode(encoding))
+        print(summarise_comparison(tables.compare(compared), named))
 
 
 def figures(
@@ -106,4 +99,4 @@ def figures(
         print(wrapped(f"Further figures would need {'; '.join(remedies)}."))
     for drawn in results:
         counts = f"{counted(len(drawn.figures), 'figure')}, {counted(len(drawn.tables), 'table')}"
-        _print(f"Wrote {counts} and {drawn.folder / 'report.html'}")
+        print(f"Wrote {counts} and {drawn.folder / 'report.html'}")

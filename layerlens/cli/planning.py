@@ -14,7 +14,7 @@ def plan(
         float | None, Option(help="The share of answers to keep as the full model's, such as 0.97. Needs no labels.")
     ] = None,
     max_drop: Annotated[float | None, Option(help="The most to lose against the full model, such as 0.01.")] = None,
-    budget: Annotated[float | None, Option(help="The most to spend, as a fraction of the plain model.")] = None,
+    budget: Annotated[float | None, Option(help="The most to spend, as a share of the full model's cost.")] = None,
     class_drop: Annotated[
         float | None,
         Option(help="Also certify that no class loses more than this, such as 0.05. 1 turns off the guard on classes."),

@@ -21,13 +21,14 @@ def sets(
     """Show samples' prediction sets, or intervals, at each layer."""
     from layerlens.files.access import write_result
     from layerlens.report.text import show_sets
+    from layerlens.report.wording import counted
     from layerlens.sets import prediction_sets
     from layerlens.trace import load
 
     frame = prediction_sets(load(run), method, alpha=alpha, sequences=sequences, seed=seed).frame(samples or None)
     if output:
         write_result(frame, output, overwrite)
-    print(f"Wrote {len(frame):,} rows to {output}" if output else show_sets(frame, None if samples else 3))
+    print(f"Wrote {counted(len(frame), 'row')} to {output}" if output else show_sets(frame, None if samples else 3))
 
 
 def samples(
@@ -49,6 +50,7 @@ def samples(
 ) -> None:
     """Rank suspect labels, and hard, unsure or confidently wrong samples."""
     from layerlens.report.sample_page import listing, require_writable, write_ranking
+    from layerlens.report.wording import counted
     from layerlens.tables.samples import ranking
     from layerlens.trace import load
 
@@ -62,4 +64,4 @@ def samples(
     frame = ranking(trace, sort, top=top, split=split, paths=is_page, find=find)
     if output:
         write_ranking(frame, trace, output)
-    print(f"Wrote {len(frame):,} samples to {output}" if output else listing(frame))
+    print(f"Wrote {counted(len(frame), 'sample')} to {output}" if output else listing(frame))

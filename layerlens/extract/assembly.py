@@ -133,6 +133,8 @@ class Assembler:
             "read_with": job.read_with,
             **what_is_kept(job, self.samples),
         }
+        if job.adapter.origin is None:
+            provenance["from_module"] = True
         if checkpoint := job.adapter.checkpoint:
             provenance |= {"training": checkpoint.settings, "history": checkpoint.history}
         if self.fitted.no_laplace:

@@ -36,12 +36,12 @@ def _beside_confidence(layers: pd.DataFrame, ax: Axes, measure: str) -> None:
 
 @plot("layers")
 def accuracy(layers: pd.DataFrame, ax: Axes, *, baseline: float | None = None) -> None:
-    """Accuracy and mean confidence by layer. `baseline` is the accuracy of the model's own classifier."""
+    """Accuracy and mean confidence by layer. `baseline` is the accuracy of the full model."""
     _beside_confidence(layers, ax, "accuracy")
     if (layers["top5"] < 1).any():
         ax.plot(layers["layer"], layers["top5"], color=SKY, lw=1, label="true class in the top 5")
     if baseline is not None:
-        ax.axhline(baseline, color=GREY, linestyle=":", label="the model's own classifier")
+        ax.axhline(baseline, color=GREY, linestyle=":", label="the full model")
     legend(ax)
 
 

@@ -76,7 +76,10 @@ class Entry(nn.Module):
                 f"{each.dtype} {tuple(x.shape)} as `{each.name}`"
                 for each, x in zip(signature.inputs, example, strict=True)
             )
-            raise LayerlensError(f"The model failed on a batch of {given}. {type(error).__name__}: {error}") from error
+            message = f"The model failed on a batch of {given}. {type(error).__name__}: {error}"
+            if "channel" in str(error) and example[0].ndim == 4:
+                message += ". Images are read as grey if --mean and --std are one number each, and otherwise as RGB."
+            raise LayerlensError(message) from error
         if not self.output_paths:
             raise LayerlensError("The model returned no tensor. It must return logits, or a list of each exit's.")
         self.outputs = nn.ModuleList(nn.Identity() for _ in self.output_paths)

@@ -59,7 +59,7 @@ class Survey:
         self.named = {call.name: call for call in self.calls}
         returned = [Tap("output", f"outputs.{index}") for index in range(len(self.outputs))]
         depths = np.array(self.flow.macs) @ self.flow.needed_by([self.seen(tap).operation for tap in returned])
-        # Of several outputs, the plain model's is the one that takes the most work.
+        # Of several outputs, the full model's is the one that takes the most work.
         self.deepest = np.flatnonzero(depths == depths.max()).tolist()
         self.end = returned[self.deepest[0]]
 
@@ -106,8 +106,8 @@ class Survey:
         return Tap(name, module, output.path)
 
     def macs(self, taps: list[Tap]) -> tuple[np.ndarray, np.ndarray, float]:
-        """Per sample, for taps whose last is the plain model's output: the backbone up to each of the others
-        from the one before, the work that only that tap needs, and all that the plain model needs."""
+        """Per sample, for taps whose last is the full model's output: the backbone up to each of the others
+        from the one before, the work that only that tap needs, and all that the full model needs."""
         needed = self.flow.needed_by([self.seen(tap).operation for tap in taps])
         macs = np.array(self.flow.macs) * needed.any(axis=1) / self.batch
         stage, private = assign_stages(needed)

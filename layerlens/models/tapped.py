@@ -24,7 +24,7 @@ class TappedModel:
     """With no `names`, a model that returns several tensors is taken to have exits of its own.
 
     `sites` are the places whose features are cached: the `probed` ones, then the model's output if only that
-    shows what its classifier says. `taps` are theirs, and go on to the plain model's `end` if the sites do not.
+    shows what its classifier says. `taps` are theirs, and go on to the full model's `end` if the sites do not.
     """
 
     def __init__(

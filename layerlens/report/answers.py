@@ -1,5 +1,7 @@
 """The questions that the summary and the report answer, in their order, and the commands to run next."""
 
+import re
+import shlex
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
@@ -65,6 +67,9 @@ def next_steps(results: Results, *, is_drawn: bool = True) -> dict[str, str]:
     if "samples" in tables and not results.on:
         steps[results.command("samples", "-o samples.html")] = "shows the samples to look at"
     is_worth_timing = "certified" in tables and tables["certified"]["planned_cost"].iloc[0] <= 1 - WORTHWHILE
-    if is_worth_timing and "weights" in results.trace.provenance and not results.is_at_chance:
-        steps[results.command("bench", "DATA")] = "times the policy on a folder or table of your data"
+    made = results.trace.provenance
+    # No command can load a module that was handed over in Python, and none runs a file of code unless it is named.
+    if is_worth_timing and "weights" in made and not made.get("from_module") and not results.is_at_chance:
+        code = ["--model", shlex.quote(made["model"])] if re.search(r"\.py:\w+$", made["model"]) else []
+        steps[results.command("bench", "DATA", *code)] = "times the policy on a folder or table of your data"
     return steps

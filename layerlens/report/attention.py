@@ -9,26 +9,26 @@ from layerlens.report.decisions import WINDOW
 from layerlens.report.noise import widened
 from layerlens.report.results import Results, Tables
 from layerlens.report.verdicts import CLASSES_NAMED, class_losses
-from layerlens.report.wording import in_words, percent, share
+from layerlens.report.wording import capitalised, in_words, percent, share
 from layerlens.tables.measures import has_values, measure_in
 from layerlens.tables.suspects import worst_first
 from layerlens.trace.folder.latency import CERTIFIED
 
 
-def _weakest_classes(tables: Tables) -> Iterator[str]:
+def _weakest_classes(tables: Tables, subject: str) -> Iterator[str]:
     if "accuracy_high" not in tables.get("decision_classes", ()):
         return
     classes = tables["decision_classes"].query(f"k == {WINDOW}").sort_values("accuracy", kind="stable")
     overall = np.average(classes["accuracy"], weights=classes["samples"])
     weak = classes[widened(classes, "accuracy", "high") < overall]
     if overall == 1:
-        yield "The last layer is right on every labelled test sample."
+        yield f"{capitalised(subject)} is right on every labelled test sample."
     elif len(weak):
         yield f"{len(weak):,} of {len(classes):,} classes {'is' if len(weak) == 1 else 'are'} clearly below average."
-        yield f"Of those, the last layer's accuracy is lowest in {_with_accuracies(weak.head(CLASSES_NAMED))}."
+        yield f"Of those, the accuracy of {subject} is lowest in {_with_accuracies(weak.head(CLASSES_NAMED))}."
     else:
         yield "No class is clearly below average."
-        yield f"The last layer's accuracy is lowest in {_with_accuracies(classes.head(1))}."
+        yield f"The accuracy of {subject} is lowest in {_with_accuracies(classes.head(1))}."
 
 
 def _with_accuracies(classes: pd.DataFrame) -> str:
@@ -47,12 +47,12 @@ def _extremes(rows: pd.DataFrame, column: str) -> str:
 
 def _calibration_by(rows: pd.DataFrame) -> Iterator[str]:
     rows = rows[(rows["calibrator"] == "none") & (rows["layer"] == rows["layer"].max())]
-    yield f"the last layer's accuracy {_extremes(rows, 'accuracy')}"
+    yield f"accuracy {_extremes(rows, 'accuracy')}"
     # Among many values, some pass their floor by chance. Hardly any do so with their whole interval.
     if (margin := rows["ece_low"] - rows["ece_floor"]).max() > 0:
         worst = rows.loc[margin.idxmax()]
         yield (
-            f"it is most clearly miscalibrated for '{worst['value']}', with an ECE of {share(worst, 'ece')} "
+            f"miscalibration is clearest for '{worst['value']}', with an ECE of {share(worst, 'ece')} "
             f"where noise gives up to {percent(worst['ece_floor'])}"
         )
 
@@ -99,7 +99,7 @@ def what_needs_a_look(results: Results) -> Iterator[str]:
         return
     if not results.has_labels and "decisions" in tables:
         yield "Without labels, only the model's own doubts can point to samples."
-    yield from _weakest_classes(tables)
+    yield from _weakest_classes(tables, results.last_layer)
     yield from class_losses(tables)
     yield from _single_samples(tables)
     yield from _breakdowns(tables)

@@ -85,20 +85,17 @@ def is_it_calibrated(results: Results) -> Iterator[str]:
     assert isinstance(trace, Trace)
     if not results.has_labels and "layers" in tables:
         yield "That cannot be measured without labels."
-        yield f"The last layer's mean confidence is {percent(tables['layers']['confidence'].iloc[-1])}."
+        yield f"The mean confidence of {results.last_layer} is {percent(tables['layers']['confidence'].iloc[-1])}."
         yield "Labels for a few hundred of the held-out samples would show whether to believe it."
     if NONE not in (rows := _at_last_layer(tables)):
         return
     last, ends_in_probe = rows[NONE], with_classifier(trace) is not trace
-    if results.on:
-        yield from _verdict(last, f"the last layer under `{results.on}`")
-    elif ends_in_probe and has_values(tables.get("baseline", pd.DataFrame()), "ece_floor"):
+    if ends_in_probe and not results.on and has_values(tables.get("baseline", pd.DataFrame()), "ece_floor"):
         yield from _verdict(own := tables["baseline"].iloc[0], full_model_words(trace))
         yield f"{ECE} {_against_noise(own)}."
-        yield "The run has no logits of that classifier to try a fix on. `layerlens extract --probe linear` keeps them."
+        yield "The run has no logits of the full model to try a fix on. `layerlens extract --probe linear` keeps them."
         return
-    else:
-        yield from _verdict(last, "the last probe" if ends_in_probe else full_model_words(trace))
+    yield from _verdict(last, results.last_layer)
     yield f"{ECE} {_against_noise(last)}."
     if results.is_at_chance:
         yield "Calibrating is of no use while the model is at chance."

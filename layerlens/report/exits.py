@@ -10,6 +10,7 @@ from layerlens.report.verdicts import ONE_SOURCE, WORTHWHILE, certificate, on_te
 from layerlens.report.wording import level, percent
 from layerlens.tables.measures import has_values
 from layerlens.trace.folder.latency import CERTIFIED
+from layerlens.trace.full_model import FULL_MODEL
 
 
 def certified_targets(results: Results) -> list[pd.Series]:
@@ -40,9 +41,9 @@ def plan_command(results: Results, row: pd.Series) -> str:
 def without_exits(results: Results) -> tuple[str, float] | None:
     """What exits are measured against, and its accuracy."""
     if "baseline" in results.tables:
-        return "the model's own classifier", results.tables["baseline"][ACCURACY].iloc[0]
+        return FULL_MODEL, results.tables["baseline"][ACCURACY].iloc[0]
     if has_values(policies := results.tables.get("policies", pd.DataFrame()), ACCURACY):
-        return "the last layer", policies.query("policy == 'static'")[ACCURACY].iloc[-1]
+        return results.last_layer, policies.query("policy == 'static'")[ACCURACY].iloc[-1]
     return None
 
 

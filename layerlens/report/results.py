@@ -7,7 +7,8 @@ from dataclasses import dataclass
 import pandas as pd
 
 from layerlens.planning.chance import chance_warning
-from layerlens.trace import BaseTrace
+from layerlens.trace import BaseTrace, Trace
+from layerlens.trace.full_model import last_layer_words
 
 Tables = Mapping[str, pd.DataFrame]
 
@@ -31,6 +32,12 @@ class Results:
     @property
     def is_at_chance(self) -> bool:
         return chance_warning(self.trace) is not None
+
+    @property
+    def last_layer(self) -> str:
+        """What to call the layer in the last row of a table."""
+        words = last_layer_words(self.trace) if isinstance(self.trace, Trace) else "the last layer"
+        return f"{words} under `{self.on}`" if self.on else words
 
     @property
     def on_option(self) -> list[str]:

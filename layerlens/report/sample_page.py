@@ -24,9 +24,9 @@ TITLES = {
 }
 MEANINGS = {
     "suspect": "First come the labels that the deeper layers believe least. The model may be the one at fault.",
-    "hard": "First come the samples for which the fewest layers give the last layer's answer, or are sure of it.",
-    "unsure": "First come the samples on which the last layer is least confident.",
-    "wrong": "These are the last layer's mistakes, the most confident first.",
+    "hard": "First come the samples for which the fewest layers give the final answer, or are sure of it.",
+    "unsure": "First come the samples whose final answer is least confident.",
+    "wrong": "These are the wrong final answers, the most confident first.",
 }
 # A spreadsheet runs a cell that starts like this as a formula, unless it is only a number.
 FORMULA = re.compile(r"^(?![-+]?\d+(\.\d+)?$)(?=\s*[=+\-@]|[\t\r])")

@@ -9,6 +9,7 @@ import pandas as pd
 from layerlens.planning.audit import Audit
 from layerlens.planning.goals import SHARES
 from layerlens.report.text import grid
+from layerlens.report.wording import counted
 from layerlens.tables.measures import has_values
 from layerlens.trace.full_model import LAST_PROBE
 
@@ -49,7 +50,7 @@ def describe_bench(result: Mapping[str, Any]) -> str:
         grid(frame, {"model": ("", "s")} | measured | formats) + "\n",
         f"In batches of {result['batch_size']}: {in_batches}.",
         f"One sample at a time, as in the ms columns: {singly} on average.",
-        f"Measured on {result['samples']:,} samples, on {result['device']}, without decoding.",
+        f"Measured on {counted(result['samples'], 'sample')}, on {result['device']}, without decoding.",
     ]
     if result["audit"]:
         lines.append(f"That includes the audit, which also sends {100 * result['audit']:g}% of the samples to the end.")
@@ -61,7 +62,7 @@ def describe_bench(result: Mapping[str, Any]) -> str:
 def describe_predictions(frame: pd.DataFrame, output: Path, audit: Audit | None) -> str:
     shares = frame.sort_values("layer")["name"].value_counts(normalize=True, sort=False)
     left = ", ".join(f"{share:.0%} at {name}" for name, share in shares.items())
-    lines = [f"Wrote {len(frame):,} predictions to {output}. Exits: {left}."]
+    lines = [f"Wrote {counted(len(frame), 'prediction')} to {output}. Exits: {left}."]
     if audit and audit.alarms:
         lines.insert(
             0,
@@ -71,7 +72,7 @@ def describe_predictions(frame: pd.DataFrame, output: Path, audit: Audit | None)
         )
     elif audit and audit.audited:
         lines.append(
-            f"Audit: {audit.audited:,} samples also ran to the end, and {audit.disagreements:,} got another answer "
-            f"there. Up to {audit.bound:.0%} is normal, and there was no alarm."
+            f"Audit: {counted(audit.audited, 'sample')} also ran to the end, and {audit.disagreements:,} got another "
+            f"answer there. Up to {audit.bound:.0%} is normal, and there was no alarm."
         )
     return "\n".join(lines)

@@ -9,6 +9,7 @@ from layerlens.planning.chance import chance_warning
 from layerlens.report.answers import answers, how_to_read, next_steps
 from layerlens.report.comparison import comparison_findings
 from layerlens.report.decisions import WINDOW
+from layerlens.report.left_out import left_out_sentences
 from layerlens.report.papers import paper_findings
 from layerlens.report.results import Results, Tables
 from layerlens.report.text import grid, wrapped
@@ -89,11 +90,8 @@ def _commands(steps: Mapping[str, str]) -> str:
 
 
 def _closing(analysis: Analysis) -> str:
-    by_reason: dict[str, list[str]] = {}
-    for part, reason in analysis.left_out.items():
-        by_reason.setdefault(reason, []).append(part)
-    left_out = " ".join(f"{', '.join(parts)} ({reason})." for reason, parts in by_reason.items())
-    return "\n".join([*([wrapped(f"Left out: {left_out}")] if left_out else []), f"Tables: {analysis.folder}"])
+    lines = [wrapped(sentence, INDENT, hanging=True) for sentence in left_out_sentences(analysis.left_out)]
+    return "\n".join([*(["Left out", *lines, ""] if lines else []), f"Tables: {analysis.folder}"])
 
 
 def _layer_grid(tables: Tables) -> list[str]:

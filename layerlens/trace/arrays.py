@@ -49,7 +49,7 @@ def as_split(values: Any, ids: np.ndarray, units: np.ndarray, seed: int) -> np.n
 
 
 def as_costs(cumulative: Any, layers: int) -> Costs:
-    """Heads cost nothing, and the last cost is the plain model's. With nothing given, layers count equally."""
+    """Heads cost nothing, and the last cost is the full model's. With nothing given, layers count equally."""
     if cumulative is None:
         return Costs((1.0,) * layers, (0.0,) * layers, layers, "layers")
     if isinstance(cumulative, Costs):

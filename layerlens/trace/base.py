@@ -124,7 +124,7 @@ class BaseTrace(ABC):
         return self.times if self.times and unit in (None, "time", self.times.unit) else self.costs
 
     def relative_costs(self, evaluated: tuple[int, ...] | None = None) -> np.ndarray:
-        """The cost of leaving at each exit, as a fraction of the plain model's."""
+        """The cost of leaving at each exit, as a fraction of the full model's."""
         return self.costs.at_exits(evaluated) / self.costs.plain
 
     def save(self, run: str | Path, *, overwrite: bool = False) -> Self:

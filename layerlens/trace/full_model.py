@@ -9,15 +9,18 @@ from layerlens.analysis.softmax import Readings
 from layerlens.trace.classification import Trace
 
 CLASSIFIER = "classifier"
-LAST_PROBE = "the last probe"
+FULL_MODEL, LAST_PROBE = "the full model", "the last probe"
 
 
 def full_model_words(trace: Trace) -> str:
     """What to call the last layer of `with_classifier(trace)`."""
-    probe = trace.provenance.get("probe")
-    if trace.baseline or probe == "own":
-        return "the model's own classifier"
-    return LAST_PROBE if probe else "the last layer"
+    has_classifier = trace.baseline or trace.provenance.get("probe") in (None, "own")
+    return FULL_MODEL if has_classifier else LAST_PROBE
+
+
+def last_layer_words(trace: Trace) -> str:
+    """What to call the last layer of `trace` itself, which may be a probe that stands beside the full model."""
+    return full_model_words(trace) if with_classifier(trace) is trace else LAST_PROBE
 
 
 def full_predictions(trace: Trace, split: str) -> np.ndarray:

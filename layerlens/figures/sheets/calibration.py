@@ -27,7 +27,7 @@ def model_reliability(figure: Figure, bins: pd.DataFrame, tables: Tables) -> Non
     if pd.notna(last.get("ece_floor")):
         lines[-1] += f", noise floor {last['ece_floor']:.1%}"
     if is_probe:
-        lines.append(f"The model's own classifier, not drawn: {tables['baseline']['ece'].iloc[0]:.1%}")
+        lines.append(f"The full model, not drawn: {tables['baseline']['ece'].iloc[0]:.1%}")
     ax.set_title("\n".join(lines), size=9)
     ax.text(0.72, 0.44, "overconfident", color=GREY, style="italic", size=8, ha="center")
     ax.text(0.18, 0.72, "underconfident", color=GREY, style="italic", size=8, ha="center")
