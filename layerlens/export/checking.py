@@ -28,7 +28,7 @@ SAME_CONFIDENCE = 0.03
 class Built:
     """A form with a policy's gates, as a serialised `model`, and what that answers for each `cal` sample.
 
-    `gate` counts among the form's exits, as the policy's layers do.
+    `gate` counts among the form's exits, as the policy's layers do. `departures` counts the unplanned answers.
     """
 
     form: Form
@@ -36,6 +36,11 @@ class Built:
     model: bytes
     prediction: np.ndarray
     gate: np.ndarray
+    departures: int
+
+    @property
+    def follows_plan(self) -> bool:
+        return self.departures <= TIES + MOST_TIED * len(self.gate)
 
     @property
     def exits(self) -> list[int]:
@@ -56,7 +61,7 @@ def require_the_runs_samples(exact: Form) -> None:
 
 
 def build(form: Form, policy: Policy, planned_on: Trace, batch_size: int) -> Built:
-    """Refuses a file that does not do what the policy does on `planned_on`."""
+    """Compose the file, and compare it with what the policy does on `planned_on`."""
     layers = list(form.network.logits)
     gates = [replace(gate, layer=layers[gate.layer]) for gate in policy.gates]
     model = compose(form.network, gates).SerializeToString()
@@ -68,12 +73,7 @@ def build(form: Form, policy: Policy, planned_on: Trace, batch_size: int) -> Bui
             advance(len(places))
     gate, planned = np.searchsorted(layers, layer), policy.exits(planned_on)
     differs = (gate != planned) | (prediction != planned_on.readings("cal").prediction[planned, np.arange(count)])
-    if differs.sum() > TIES + MOST_TIED * count:
-        raise LayerlensError(
-            f"The finished file departs from its plan on {differs.sum():,} of {count:,} samples, so nothing was "
-            "written. Check that this is the data that the run was made from, and that it was extracted in float32."
-        )
-    return Built(form, policy, model, prediction, gate)
+    return Built(form, policy, model, prediction, gate, int(differs.sum()))
 
 
 def speedup_over_whole(built: Built, ids: np.ndarray, batch_size: int) -> float:

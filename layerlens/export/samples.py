@@ -64,6 +64,7 @@ class _FromFiles(Samples):
     def __init__(self, parts: Parts, trace: Trace, main: Source, held_out: Source | None) -> None:
         super().__init__(parts, trace)
         self.main, self.held_out, self.lengths = main, held_out, trace.lengths_in("cal")
+        self.skipped = trace.provenance.get("skipped", [])
         # A network from `train` may have kept some of its training data back for `cal`.
         self.sources = [held_out or main, replace(main, ids=RESERVE + main.ids.astype(object))]
         self.positions = np.array([pd.Index(source.ids).get_indexer(self.cal_ids) for source in self.sources])
@@ -71,8 +72,8 @@ class _FromFiles(Samples):
 
     def _training(self, count: int, batch_size: int) -> Iterator[Feed]:
         ids = self.main.ids if self.held_out is None else self.sources[1].ids
-        train = limited(self.main.subset(~pd.Index(ids).isin(self.traced)), count, seed=0)
-        return self._feeds(train, batch_size)
+        is_usable = ~pd.Index(ids).isin(self.traced) & ~pd.Index(self.main.ids).isin(self.skipped)
+        return self._feeds(limited(self.main.subset(is_usable), count, seed=0), batch_size)
 
     def cal(self, places: np.ndarray, batch_size: int) -> Iterator[Placed]:
         for source, positions in zip(self.sources, self.positions[:, places], strict=True):

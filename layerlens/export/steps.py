@@ -98,19 +98,19 @@ def export(
 
     note("Converting the model to ONNX.")
     network = _divisible(convert(parts, _candidate_exits(parts, policy.layers if carries_over else ())))
-    layers = list(network.logits)
-    cal = calibration_trace(trace, layers)
+    cal = calibration_trace(trace, list(network.logits))
     exact = Form(network, cal, samples, _typical_batch(samples, cal, batch_size))
     require_the_runs_samples(exact)
 
-    built = None
-    if carries_over and set(policy.layers) <= set(layers):
-        gates = tuple(replace(gate, layer=layers.index(gate.layer)) for gate in policy.gates)
-        own = replace(policy, gates=gates, bound_to=binding_of(cal))
-        built = _if_it_passes(build(exact, own, cal, batch_size), cal)
+    built = _carried_over(exact, policy, cal, batch_size) if carries_over else None
     if built is None:
         built = _certified(exact, policy, int8, batch_size)
         built = replace(built, policy=replace(built.policy, full_model=full_model_words(trace)))
+    if not built.follows_plan:
+        raise LayerlensError(
+            f"The finished file departs from its plan on {built.departures:,} of {len(cal):,} samples, so nothing was "
+            "written. Check that this is the data that the run was made from, and that it was extracted in float32."
+        )
 
     card = _card(built, parts, batch_size)
     write_bytes(card.attached_to(built.model), output)
@@ -152,8 +152,14 @@ def _typical_batch(samples: Samples, cal: Trace, batch_size: int) -> Feed:
     return {name: values[np.arange(batch_size) % len(values)] for name, values in feed.items()}
 
 
-def _if_it_passes(built: Built, exact: Trace) -> Built | None:
-    return built if passes_again(built.policy, exact, built.prediction, built.gate) else None
+def _carried_over(exact: Form, policy: Policy, cal: Trace, batch_size: int) -> Built | None:
+    """The run's own policy as a file, if that passes the policy's test again."""
+    layers = list(exact.network.logits)
+    if not set(policy.layers) <= set(layers):
+        return None
+    gates = tuple(replace(gate, layer=layers.index(gate.layer)) for gate in policy.gates)
+    built = build(exact, replace(policy, gates=gates, bound_to=binding_of(cal)), cal, batch_size)
+    return built if built.follows_plan and passes_again(built.policy, cal, built.prediction, built.gate) else None
 
 
 def _certified(exact: Form, policy: Policy, int8: bool, batch_size: int) -> Built:
