@@ -83,7 +83,7 @@ def small(tmp_path_factory):
         patch.setattr("layerlens.heads.strong_probe.MIN_STEPS", 1)
         trace = extract(network.eval(), train, run, test=test, taps="0,1,pool", probe="strong", fit_to="labels")
     ll.plan(trace, agreement=0.93, cost="macs").save(run)
-    return trace, {"data": train, "test": test, "model": network}, test.dataset.tensors[0][trace.ids].numpy()
+    return trace, {"data": train, "test": test, "model": network}, test.dataset.tensors[0].numpy()[trace.ids]
 
 
 def exported(small, path, **options):

@@ -136,7 +136,11 @@ def test_bench_shows_accuracy_only_where_it_was_measured(accuracy):
     result = {prefix + key: value for prefix in ("", "full_", "cut_") for key, value in each.items()}
     result |= dict.fromkeys(("cut_layer", "batch_size", "speedup", "predicted_speedup", "latency_speedup"), 2)
     result |= {"audit": 0, "audit_alarms": 0}
-    text = describe_bench(result | {"policy": "certified", "full_model": "", "samples": 9, "device": "cpu"})
+    text = describe_bench(
+        result
+        | {"policy": "certified", "full_model": "", "samples": 9, "device": "cpu"}
+        | dict.fromkeys(("audit", "audit_alarms"), 0)
+    )
     assert (text.count("97.5%"), "accuracy" in text) == (3, accuracy is not None)
 
 

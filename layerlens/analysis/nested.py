@@ -20,6 +20,7 @@ from layerlens.analysis.softmax import log_softmax
 from layerlens.analysis.temperature import fit_temperature
 from layerlens.errors import NotApplicable
 
+MASKED_LOG_PROBABILITY = -1e4
 # The weight of the earlier exits in a nested score, and how much sooner an early exit lets a class go.
 NESTED_MEMORY, NESTED_URGENCY = 0.2, 0.75
 SHAPING_SHARE, SHAPING_MIN, SHAPING_MAX, SHAPING_VALUES = 0.2, 50, 1000, 1 << 24
@@ -36,7 +37,7 @@ def _nested_scores(logits: np.ndarray, temperatures: np.ndarray) -> Iterator[np.
         if blend is not None:
             scaled += np.multiply(blend, np.float32(NESTED_MEMORY), out=blend)
         # Floored, so that one exit's masked class does not stay infinitely unlikely and leave no class at all.
-        blend = at_least(blend := log_softmax(scaled), -1e4, out=blend)
+        blend = at_least(blend := log_softmax(scaled), MASKED_LOG_PROBABILITY, out=blend)
         yield np.subtract(np.float32(NESTED_URGENCY * np.log(len(logits) - layer)), blend, out=scaled)
 
 
@@ -90,5 +91,7 @@ def fit_nested_by_class(cal: CalibrationPasses, alpha: float) -> SetRule:
         )
     by_class = np.split(scored.worst[np.argsort(scored.labels)], np.cumsum(counts)[:-1])
     limits = np.array([conformal_threshold(scores, alpha) for scores in by_class], np.float32)
+    # A class that no sample has still stays out wherever the model masks it.
+    limits[counts == 0] = -MASKED_LOG_PROBABILITY / 2
     settings = {"always_in": np.flatnonzero(counts < needed).tolist(), "temperatures": scored.temperatures.tolist()}
     return SetRule(scored.scores, settings, intersect=True, limit=limits)

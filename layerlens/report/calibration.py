@@ -72,6 +72,8 @@ def _fixes(results: Results, rows: dict[str, pd.Series]) -> Iterator[str]:
     if better:
         best = min(better, key=lambda name: fixes[name]["ece"])
         yield f"{capitalised(names[best])} fixes a part: the ECE falls to {_against_noise(fixes[best])}."
+    elif _exceeds_noise(rows[NONE]) and (quiet := [name for name, row in fixes.items() if not _exceeds_noise(row)]):
+        yield f"With {names[quiet[0]]}, no miscalibration shows any more: the ECE is {_against_noise(fixes[quiet[0]])}."
     elif fixes:
         tried = in_words(f"{share(row, 'ece')} with {names[name]}" for name, row in fixes.items())
         yield f"No fix clearly helps: the ECE is {tried}."

@@ -1,10 +1,11 @@
 """`bench`: the clock time of a policy, the full model and the best plain cut, taking turns on the same inputs."""
 
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import islice
 from pathlib import Path
-from time import perf_counter
+from time import perf_counter, sleep
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -35,7 +36,7 @@ from layerlens.trace.full_model import full_model_words, with_classifier
 
 TURN_BYTES, MAX_TURN = 300 << 20, 2048
 SHORT_TURN_SECONDS = 5
-LATENCY_SAMPLES = 200
+LATENCY_SAMPLES, SETTLING_SECONDS = 200, 0.02
 
 
 class Samples(NamedTuple):
@@ -177,16 +178,17 @@ def _tested(model: EarlyExitModel, trace: Trace, source: Source) -> Source:
     return source
 
 
-def _timed(model: Serving, batches: Sequence[Any]) -> tuple[float, Prediction]:
+def _ready(model: Serving, batches: Sequence[Any]) -> Callable[[], Prediction]:
+    """A server hands an ONNX file its arrays directly, so those are made beforehand."""
     if isinstance(model, OnnxModel):
-        # A server hands the file its arrays directly.
-        feeds = list(model.feeds(batches))
-        started = perf_counter()
-        prediction = model.run(feeds)
-        return perf_counter() - started, prediction
+        return partial(model.run, list(model.feeds(batches)))
+    return partial(model.stream, batches)
+
+
+def _timed(model: Serving, call: Callable[[], Prediction]) -> tuple[float, Prediction]:
     synchronise(model.device)
     started = perf_counter()
-    prediction = model.stream(batches)  # It ends by copying to the CPU, which waits for the device.
+    prediction = call()  # It ends by copying to the CPU, which waits for the device.
     return perf_counter() - started, prediction
 
 
@@ -215,10 +217,11 @@ def _throughput(
                 is_new = number == 0 and samples_vary
                 if number == 0 and not is_new:
                     models[name].stream(turn[:1])
-                elapsed, prediction = _timed(models[name], turn)
+                call = _ready(models[name], turn)
+                elapsed, prediction = _timed(models[name], call)
                 if is_new or elapsed < SHORT_TURN_SECONDS:
                     # In a short turn, preparing for a new size of last batch would dominate.
-                    elapsed, prediction = _timed(models[name], turn)
+                    elapsed, prediction = _timed(models[name], call)
                 seconds[name] += elapsed
                 answers[name].append(prediction.prediction.numpy())
             advance(len(prediction.prediction))
@@ -231,7 +234,10 @@ def _latency(models: Mapping[str, Serving], singles: Sequence[Any]) -> dict[str,
         # In turns of several samples, since one model evicts another's weights from the cache.
         for turn in spans(len(singles), 20):
             for name, model in models.items():
-                model.stream(singles[:1])
-                seconds[name] += [_timed(model, [single])[0] for single in singles[turn]]
+                warm_up, *calls = (_ready(model, [single]) for single in (singles[0], *singles[turn]))
+                # The threads of the model before go on spinning for a while.
+                sleep(SETTLING_SECONDS)
+                warm_up()
+                seconds[name] += [_timed(model, call)[0] for call in calls]
             advance(len(singles[turn]))
     return {name: np.array(values) for name, values in seconds.items()}
