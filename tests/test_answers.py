@@ -176,6 +176,7 @@ def test_a_class_is_named_as_losing_only_beyond_chance():
         classes = pd.DataFrame({"label": range(10), "class": list("abcdefghij"), "change": -0.02, "samples": 100})
         policy = {"planned_cost": 0.5, "agreement": 0.95, "accuracy": 0.88, "full_accuracy": 0.9}
         classes.loc[3, "change"] = change
+        classes["change_high"] = classes["change"] + 0.035
         return next(class_losses({"certified": pd.DataFrame([policy]), "certified_classes": classes}))
 
     assert words(-0.06).startswith("Exiting costs no class clearly more")
@@ -295,6 +296,10 @@ def test_one_layer_has_no_findings_about_depth(tmp_path):
     found = paper_findings(Results(trace, ll.tables.analyze(trace).tables, "run"))
     assert list(found) == ["Prediction sets"]
     assert "layer," not in found["Prediction sets"]
+    (drawn,) = ll.figures.regenerate(tmp_path, formats=["png"])
+    assert {"frontier", "flips", "gating"} <= set(drawn.missing["several layers"])
+    assert "model_reliability" in drawn.figures
+    assert "PCEE" not in re.sub(r'base64,[^"]*', "", (drawn.folder / "report.html").read_text())
 
 
 @pytest.mark.parametrize(

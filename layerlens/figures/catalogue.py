@@ -31,6 +31,10 @@ REMEDIES = {
 FROM_LABELS = {"reliability", "decision_classes", "examples", "certified_classes", "robustness", "sets"}
 FROM_LABELS |= {"anytime", "monotonicity", "trajectories", "accuracy", "ece", "temperature", "sbw"}
 FROM_LABELS |= {"calibration", "calibration_by", "ece_floor", "selective", "risk_coverage", "sets_by", "suspects"}
+# The tables and columns that say nothing about a run with one layer.
+ABOUT_DEPTH = {"decision_summary", "decision_layers", "decision_classes", "decisions_by", "flips", "flip_summary"}
+ABOUT_DEPTH |= {"policies", "exits", "exits_by", "targets", "policy_differences", "certified_classes", "agreement"}
+ABOUT_DEPTH |= {"anytime", "monotonicity", "trajectories", "examples"}
 
 
 @dataclass(frozen=True)
@@ -69,13 +73,15 @@ class Catalogue(dict[str, Entry]):
         return entry.make
 
     def available(
-        self, tables: Tables, missing: dict[str, list[str]], has_labels: bool = True
+        self, tables: Tables, missing: dict[str, list[str]], has_labels: bool = True, has_depth: bool = True
     ) -> Iterator[tuple[str, Entry, pd.DataFrame]]:
         """The entries that `tables` allow. The others are added to `missing`, under what they lack."""
         for name, entry in self.items():
             frame = tables.get(entry.table)
             is_complete = frame is not None and (not entry.column or has_values(frame, entry.column))
-            if frame is not None and (is_complete or (entry.unlabelled and has_values(frame, "agreement"))):
+            if not has_depth and {entry.table, entry.column} & ABOUT_DEPTH:
+                missing.setdefault("several layers", []).append(name)
+            elif frame is not None and (is_complete or (entry.unlabelled and has_values(frame, "agreement"))):
                 shown = entry if is_complete else replace(entry, caption=entry.unlabelled or "")
                 yield name, replace(shown, make=self.finished(name, shown)), frame
             elif not has_labels and not entry.unlabelled and {entry.table, entry.column} & FROM_LABELS:

@@ -139,7 +139,8 @@ def _draw(report: Report, folder: Path, formats: Sequence[str]) -> tuple[Drawn, 
     formats = [kind for kind in FORMATS if kind in formats or any(name.endswith(f".{kind}") for name in ours)]
     files: dict[str, bytes] = {}
     has_labels = any(len(trace.rows("test", labelled=True)) for trace in report.traces)
-    for name, sheet, frame in SHEETS.available(tables, drawn.missing, has_labels):
+    has_depth = any(len(trace.layers) > 1 for trace in report.traces)
+    for name, sheet, frame in SHEETS.available(tables, drawn.missing, has_labels, has_depth):
         with styled():
             sheet.make(figure := Figure(), frame, tables)
             _freeze_layout(figure)
@@ -147,7 +148,7 @@ def _draw(report: Report, folder: Path, formats: Sequence[str]) -> tuple[Drawn, 
         files |= {f"{name}.{kind}": images[kind] for kind in formats}
         pictures.append(Picture(name, sheet.question, sheet.title, sheet.caption, images["png"], figure.get_figwidth()))
         drawn.figures.append(name)
-    for name, entry, frame in PRINTED.available(tables, drawn.missing, has_labels):
+    for name, entry, frame in PRINTED.available(tables, drawn.missing, has_labels, has_depth):
         table = entry.make(frame, tables)
         files |= {f"table_{name}.{kind}": write(table).encode() for kind, write in WRITERS.items()}
         printed.append(_for_page(name, entry, table))

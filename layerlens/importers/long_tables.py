@@ -31,7 +31,7 @@ def note_stacked_layers(rows: Content) -> None:
             note(
                 f"WARNING: {rows.file} has a row for each `{sample}` and `{layer}`, and each row is read as a sample. "
                 f"If `{layer}` is the layer, pass --key layers={layer} --key ids={sample}. "
-                f"If not, pass --group {sample}."
+                f"If not, the rows of one `{sample}` need to share a --group."
             )
             return
 

@@ -95,7 +95,8 @@ def is_it_calibrated(results: Results) -> Iterator[str]:
     if ends_in_probe and not results.on and has_values(tables.get("baseline", pd.DataFrame()), "ece_floor"):
         yield from _verdict(own := tables["baseline"].iloc[0], full_model_words(trace))
         yield f"{ECE} {_against_noise(own)}."
-        yield "The run has no logits of the full model to try a fix on. `layerlens extract --probe linear` keeps them."
+        if _exceeds_noise(own):
+            yield "A fix needs the full model's logits, which `layerlens extract --probe linear` keeps."
         return
     yield from _verdict(last, results.last_layer)
     yield f"{ECE} {_against_noise(last)}."

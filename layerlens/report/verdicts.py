@@ -2,12 +2,11 @@
 
 from collections.abc import Iterator
 
-import numpy as np
 import pandas as pd
 
 from layerlens.planning.goals import ACCURACY, AGREEMENT, MAX_DROP, SHARES
 from layerlens.planning.policy import COST_WORDS, Policy
-from layerlens.report.noise import joint_z
+from layerlens.report.noise import widened
 from layerlens.report.results import Tables
 from layerlens.report.text import grid, wrapped
 from layerlens.report.wording import counted, in_words, percent, share, shares_in
@@ -93,13 +92,11 @@ def certificate(tables: Tables) -> Iterator[str]:
 
 def class_losses(tables: Tables) -> Iterator[str]:
     """Names the classes that lose more by exiting than chance explains, or else the one that loses most."""
-    policy = tables["certified"].iloc[0] if "certified_classes" in tables else None
+    policy = tables["certified"].iloc[0] if "change_high" in tables.get("certified_classes", ()) else None
     if policy is None or policy["planned_cost"] > 1 - WORTHWHILE:
         return
     classes = tables["certified_classes"].drop_duplicates("label").sort_values("change", kind="stable")
-    # Only samples whose answer the exits change can be lost or gained, so their share sets the noise.
-    noise = np.sqrt((1 - policy[AGREEMENT]) / classes["samples"]) * joint_z(len(classes)) + 1 / classes["samples"]
-    losing = classes[classes["change"] < min(policy[ACCURACY] - policy["full_accuracy"], 0) - noise]
+    losing = classes[widened(classes, "change", "high") < min(policy[ACCURACY] - policy["full_accuracy"], 0)]
     if len(losing):
         yield f"Exiting costs some classes clearly more accuracy than others: {_losses(losing.head(CLASSES_NAMED))}."
     elif classes["change"].iloc[0] < 0:

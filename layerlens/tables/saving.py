@@ -157,18 +157,25 @@ def save_policy(policy: Policy, trace: Trace) -> dict[str, pd.DataFrame]:
     analysis = _compute(jobs, trace.path / "tables")
     with unchanged([trace.path], Origin((trace.id,))):
         require_free(analysis.folder, map(_file_name, jobs))
+        before = _saved_exits_by(trace, analysis.folder)
         policy.save(trace.path)
-        saved = replace(analysis, tables=analysis.tables | _exits_by_again(trace, analysis.folder))
+        saved = replace(analysis, tables=analysis.tables | _exits_by_again(trace, before))
         _save(saved, Origin.of([trace.path]), replaced=WITH_POLICY)
     return analysis.tables
 
 
-def _exits_by_again(trace: Trace, folder: Path) -> dict[str, pd.DataFrame]:
-    """The saved `exits_by`, if there is one, with the rows of the run's new policy in place of the old one's."""
+def _saved_exits_by(trace: Trace, folder: Path) -> pd.DataFrame | None:
     made_from = our_files(folder).get(_file_name("exits_by"))
     if made_from is None or made_from.traces != (trace.id,):
+        return None
+    return read_parquet(folder / _file_name("exits_by")).to_pandas()
+
+
+def _exits_by_again(trace: Trace, saved: pd.DataFrame | None) -> dict[str, pd.DataFrame]:
+    """The `saved` table, if there is one, with the rows of the run's new policy in place of the old one's."""
+    if saved is None:
         return {}
-    saved, frames = read_parquet(folder / _file_name("exits_by")).to_pandas(), []
+    frames = []
     with suppress(NotApplicable):
         frames = [exits_by(trace, column, policy=CERTIFIED) for column in saved["by"].unique()]
     return {"exits_by": pd.concat([*frames, saved[saved["policy"] != CERTIFIED]], ignore_index=True)}
