@@ -30,7 +30,7 @@ from layerlens.runtime.benchmark import samples_for, trace_of
 from layerlens.runtime.inputs import as_given
 from layerlens.runtime.onnx_model import OnnxModel
 
-ROUNDS, SINGLES = 3, 400
+ROUNDS, SINGLES = 3, 700
 UNAUDITED = "ours, with no audit"
 
 

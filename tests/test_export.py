@@ -180,12 +180,14 @@ def given_logits(layers, classes):
     [(0.8, 0.7, 0.6, 0.5), (np.inf, 0.7, np.inf, 0.5), (1e-9,) * 4, (np.inf,) * 4, (0.8,), (), (0.97,) * 23],
     ids=["usual", "only read", "all leave", "none leave", "ends early", "plain cut", "deepest"],
 )
-def test_gates_in_onnx_decide_as_they_do_in_numpy(thresholds):
+@pytest.mark.parametrize("weighted", [True, False])
+def test_gates_in_onnx_decide_as_they_do_in_numpy(thresholds, weighted):
     layers, random = max(5, len(thresholds) + 1), np.random.default_rng(0)
     logits, labels = synthetic_logits(layers)
     logits[:, :50, 3] = -np.inf
     trace = ll.Trace.from_logits(logits, np.where(labels == 3, 0, labels))
-    gates = [Gate(at, "", level, tuple(random.uniform(-0.3, 1, 7))) for at, level in enumerate(thresholds)]
+    weights = random.uniform(-0.3, 1, (layers, 7)) if weighted else np.eye(7)[[1] * layers]
+    gates = [Gate(at, "", level, tuple(weights[at])) for at, level in enumerate(thresholds)]
     policy = replace(ll.plan(trace, budget=1), gates=(*gates, Gate(len(gates), "")))
     session = open_session(compose(given_logits(layers, 7), policy.gates).SerializeToString())
     prediction, confidence, layer, *_ = session.run(None, {"logits": logits.swapaxes(0, 1).copy()})

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import numpy as np
 from onnx import GraphProto, ModelProto, TensorProto, ValueInfoProto, helper
 
-from layerlens.export.gates import History, Reading, extended, leaves, read_logits
+from layerlens.export.gates import History, Reading, extended, leaves, read_logits, reads_history
 from layerlens.export.graphs import BATCH, Builder, Network, as_model
 from layerlens.export.stages import Names, Stage, cut, pack, survivors, unpack
 from layerlens.planning.policy import Gate
@@ -28,7 +28,10 @@ def compose(network: Network, gates: Sequence[Gate]) -> ModelProto:
     outputs = []
     for column, (name, dtype) in enumerate(OUTPUTS.items()):
         kind = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
-        add("Cast", add("Gather", answers, column, axis=1), to=kind, into=name)
+        if kind == TensorProto.FLOAT:
+            add("Gather", answers, column, axis=1, into=name)
+        else:
+            add("Cast", add("Gather", answers, column, axis=1), to=kind, into=name)
         outputs.append(helper.make_tensor_value_info(name, kind, [BATCH]))
     audit_input = helper.make_tensor_value_info(AUDIT, TensorProto.BOOL, ["one_or_batch"])
     return as_model(add.graph([*network.inputs, audit_input], outputs))
@@ -62,16 +65,12 @@ def _from_stage(
     kept = survivors(add, stage.live, pack(add, stage.live, names), rows)
 
     rest = Builder(f"stage{stage.layer + 1}/")
-    seen = extended(rest, history, now)
-    deeper = _from_stage(
-        rest,
-        network,
-        stages[1:],
-        gates[1:],
-        unpack(rest, stage.live, kept),
-        History(rest("Gather", seen.predictions, rows), rest("Gather", seen.confidences, rows), seen.exits),
-        rest("Gather", audited, rows),
-    )
+    carried = None
+    if any(map(reads_history, gates[1:])):
+        seen = extended(rest, history, now)
+        carried = History(rest("Gather", seen.predictions, rows), rest("Gather", seen.confidences, rows), seen.exits)
+    names = unpack(rest, stage.live, kept)
+    deeper = _from_stage(rest, network, stages[1:], gates[1:], names, carried, rest("Gather", audited, rows))
     merged = rest("ScatterND", own, rest("Unsqueeze", rows, [1]), deeper)
     # An audited sample keeps the answer of the exit that it would have taken.
     merged = rest("Where", rest("And", leaving, IS_THE_POLICYS), own, merged)

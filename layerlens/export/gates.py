@@ -5,7 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from onnx import TensorProto
 
-from layerlens.analysis.gate import FEATURES, MAX_ODDS
+from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, FEATURES, MAX_ODDS
 from layerlens.export.graphs import Builder
 from layerlens.planning.policy import Gate
 
@@ -13,12 +13,11 @@ TINY = 1e-30
 
 
 class Reading(NamedTuple):
-    """Float tensors with a row per sample. `top` has the two largest `probabilities`."""
+    """Float tensors with a row per sample."""
 
     prediction: str
     confidence: str
     probabilities: str
-    top: str
 
 
 class History(NamedTuple):
@@ -31,9 +30,12 @@ class History(NamedTuple):
 
 def read_logits(add: Builder, logits: str) -> Reading:
     probabilities = add("Softmax", logits, axis=1)
-    top, _ = add.several("TopK", [f"{add.scope}top", f"{add.scope}top_classes"], probabilities, [2], axis=1)
     prediction = add("Cast", add("ArgMax", logits, axis=1), to=TensorProto.FLOAT)
-    return Reading(prediction, add("Slice", top, [0], [1], [1]), probabilities, top)
+    return Reading(prediction, add("ReduceMax", probabilities, [1]), probabilities)
+
+
+def reads_history(gate: Gate) -> bool:
+    return any(gate.weights[FEATURES.index("agrees") :])
 
 
 def extended(add: Builder, history: History | None, now: Reading) -> History:
@@ -46,10 +48,14 @@ def extended(add: Builder, history: History | None, now: Reading) -> History:
 def leaves(add: Builder, gate: Gate, now: Reading, history: History | None) -> str:
     """Booleans of shape (samples, 1). The score is linear in a few tensors, which one product weighs."""
     weight = dict(zip(FEATURES, gate.weights, strict=True))
+    if gate.weights == tuple(CONFIDENCE_WEIGHTS) and gate.threshold < 1 - 1 / MAX_ODDS:
+        # The score is the confidence itself. One sample at a time, every operator that is saved shows.
+        return add("GreaterOrEqual", now.confidence, float(gate.threshold))
     doubt = add("Max", add("Sub", 1.0, now.confidence), 1 / MAX_ODDS)
     terms = {add("Log", add("Div", now.confidence, doubt)): [weight["log_odds"]]}
     if weight["margin"]:
-        terms[now.top] = [weight["margin"], -weight["margin"]]
+        top, _ = add.several("TopK", [f"{add.scope}top", f"{add.scope}top_classes"], now.probabilities, [2], axis=1)
+        terms[top] = [weight["margin"], -weight["margin"]]
     if weight["entropy"]:
         summands = add("Mul", now.probabilities, add("Log", add("Max", now.probabilities, TINY)))
         terms[add("ReduceSum", summands, [1])] = [-weight["entropy"]]
