@@ -70,12 +70,11 @@ class OnnxModel(Serving):
         return Prediction(*(torch.from_numpy(column[position.argsort()]) for column in columns))
 
     def _answers(self, feed: Feed, count: int) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        if self.audit is None:
+        has_fallen_back = self.audit is not None and self.audit.fallen_back
+        if self.audit is None or not (picked := self.audit.pick(count)).any():
             return self._session.run(None, feed)[:3]
-        has_fallen_back, picked = self.audit.fallen_back, self.audit.pick(count)
         prediction, confidence, layer, full, full_confidence = self._session.run(None, feed | {AUDIT: picked})
-        if picked.any():
-            self.audit.observe((prediction != full)[picked])
+        self.audit.observe((prediction != full)[picked])
         if has_fallen_back and picked.all():
             return full, full_confidence, np.full(count, len(self.layers) - 1)
         return prediction, confidence, layer
