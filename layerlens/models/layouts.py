@@ -78,7 +78,7 @@ class Layout:
     @staticmethod
     def slot_shares(arranged: Tensor, keep: Tensor | None, slots: int) -> Tensor:
         """Each token's share of each slot, of shape (samples, tokens, slots)."""
-        return _segment_shares(arranged, keep, torch.sym_min(slots, arranged.shape[2]), spread=False)
+        return _segment_shares(arranged, keep, torch.sym_min(slots, arranged.shape[2]), spread=False)  # type: ignore[arg-type]
 
 
 def _segment_shares(arranged: Tensor, keep: Tensor | None, count: int, spread: bool = True) -> Tensor:
