@@ -300,7 +300,8 @@ def test_bench_shows_every_alternative(small, in_int8):
     assert result["speedup_over_int8"] == result["throughput"] / result["int8_throughput"]
     assert (result["onnx_agreement"], result["int8_agreement"] > 0.9, result["audit"]) == (1, True, 0.02)
     shown = describe_bench(result)
-    assert all(name in shown for name in (", torch", "ONNX Runtime, int8", "plain cut", "model.onnx, int8"))
+    assert all(name in shown for name in (", torch", "ONNX Runtime, int8", "model.onnx, int8"))
+    assert ("plain cut" in shown) == (result["cut_layer"] is not None)
 
 
 def test_a_damaged_foreign_or_newer_file_is_refused(in_int8, tmp_path):

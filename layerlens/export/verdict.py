@@ -3,7 +3,7 @@
 import pandas as pd
 
 from layerlens.export.steps import Exported
-from layerlens.report.text import grid
+from layerlens.report.text import grid, wrapped
 
 # A smaller gain is not worth the trouble of exits.
 WORTHWHILE = 1.05
@@ -30,4 +30,4 @@ def describe_export(exported: Exported) -> str:
     )
     formats = {"layer": ("layer", "d"), "name": ("name", "s"), "share": ("leave here", ".1%")}
     size = exported.path.stat().st_size / 1e6
-    return "\n".join([*lines, "", grid(exits, formats), "", f"Wrote {exported.path} ({size:,.1f} MB)."])
+    return "\n".join([*map(wrapped, lines), "", grid(exits, formats), "", f"Wrote {exported.path} ({size:,.1f} MB)."])

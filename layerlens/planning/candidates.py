@@ -10,7 +10,7 @@ from layerlens.analysis.gate import CONFIDENCE_WEIGHTS, best_thresholds, fit_gat
 from layerlens.analysis.softmax import Readings
 from layerlens.planning.scoring import exit_costs, features_at, gate_scores, gates_taken
 
-# Accuracy given up for saving the whole cost of the plain model.
+# Accuracy given up for saving the whole cost of the full model.
 PRICES = np.geomspace(2e-3, 8, 24)
 CANDIDATES = 300
 # Choosing among exits takes time with the square of their number, and neighbours in a deep model differ little.

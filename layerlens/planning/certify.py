@@ -58,7 +58,7 @@ def plan(
         The cheapest policy that loses at most this much accuracy against the model's own classifier. Where the
         trace has none, that is against its last layer. A sample with no label counts as lost if it disagrees.
     budget : float, optional
-        The most accurate policy whose mean cost is within this fraction of the plain model's.
+        The most accurate policy whose mean cost is within this fraction of the full model's.
         Without labels, the one that agrees most with the full model.
     class_drop : float, optional
         Also certify that no class loses more than this against the full model. By default there is only a guard,
@@ -111,7 +111,7 @@ def certify_among(
     """Choose a variant of the model and a policy for it, under one certificate. Returns the variant's place.
 
     `variants` have the same samples and layers, and run from the exact model to the cheapest, such as in int8.
-    The first says what is right, which samples are one draw, and what plain model costs are a fraction of.
+    The first says what is right, which samples are one draw, and what full model costs are a fraction of.
     """
     _require_plannable(variants, goal, cost, class_drop)
     exact, standard = as_judged(variants[0], goal, class_drop)

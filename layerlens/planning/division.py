@@ -115,5 +115,5 @@ class Variant:
 
 
 def relative_to(exact: Trace, variant: Trace, cost: str | None) -> Costs:
-    """The variant's costs, to be read as fractions of the exact plain model's."""
+    """The variant's costs, to be read as fractions of the exact full model's."""
     return replace(variant.costs_in(cost), plain=exact.costs_in(cost).plain)

@@ -64,7 +64,7 @@ def binding_of(trace: Trace) -> dict[str, Any]:
 class Policy:
     """`gates` are the exits that it evaluates, the last of which takes whatever is left.
 
-    `expected_cost` is a fraction of the plain model's, in `cost_unit`, on the `samples` that certified it.
+    `expected_cost` is a fraction of the full model's, in `cost_unit`, on the `samples` that certified it.
     `full_model` says in words what a drop or agreement is measured against.
     `standard` says what judged the samples: their `labels`, the full `model`'s answers, or `both`.
     `seed`, `batch_size` and `class_drop` are as given to `plan`.
@@ -113,7 +113,7 @@ class Policy:
             if self.standard == BOTH:
                 note = " A sample with no label counted as lost wherever it disagreed."
         else:
-            claim = f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {value}% of the plain model's"
+            claim = f"mean cost, in {COST_WORDS[self.cost_unit]}, is at most {value}% of the full model's"
         if self.class_drop is not None and self.class_drop < 1:
             if self.standard == MODEL:
                 claim += f", as do at least {100 * (1 - self.class_drop):g}% in each class that it predicts"
@@ -260,7 +260,7 @@ def _discard_results(run: Path) -> None:
     origin = read_manifest(run)["id"]
     require_discardable_reports(run)
     discard(run / "figures")
-    publish(run / "tables", {}, outdated=[f"{name}.parquet" for name in POLICY_TABLES])
+    publish(run / "tables", {}, outdated=[f"{name}.parquet" for name in (*POLICY_TABLES, "exits_by")])
     replace_latency(run, origin, {"policy": CERTIFIED})
 
 

@@ -31,7 +31,7 @@ def gates_taken(scores: np.ndarray, thresholds: np.ndarray) -> np.ndarray:
 
 
 def exit_costs(costs: Costs, layers: Sequence[int]) -> np.ndarray:
-    """The cost of leaving at each of `layers` if only their heads run, as a fraction of the plain model's."""
+    """The cost of leaving at each of `layers` if only their heads run, as a fraction of the full model's."""
     return costs.at_exits(layers)[list(layers)] / costs.plain
 
 

@@ -44,7 +44,7 @@ def sequence_for(goal: Goal, choosers: Sequence[Chooser], end: int, from_full_mo
 
 
 def forecast(goal: Goal, chooser: Chooser, is_exact: bool) -> float:
-    """The cost that one variant should certify, as a fraction of the plain model's. Infinite if it should fail."""
+    """The cost that one variant should certify, as a fraction of the full model's. Infinite if it should fail."""
     orderer = _Orderer(goal, [chooser], from_full_model=False)
     return orderer.forecast(orderer.steps(), is_exact)
 

@@ -95,9 +95,11 @@ def trace_of(model: EarlyExitModel) -> Trace:
 
 
 def plain_cut_for(model: EarlyExitModel, trace: Trace) -> int | None:
+    """None if only the full model will do."""
     decider = model.decider
     rival = decider.policy if isinstance(decider, Certified) else decider.exits(trace, "cal")
-    return best_plain_cut(with_classifier(trace), rival)
+    layer = best_plain_cut(with_classifier(trace), rival)
+    return None if layer == len(model.layers) - 1 else layer
 
 
 def cut_at(model: EarlyExitModel, layer: int) -> EarlyExitModel:

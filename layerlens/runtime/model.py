@@ -22,7 +22,7 @@ from layerlens.runtime.serving import Batch, Prediction, Serving
 
 
 class EarlyExitModel(Serving, nn.Module):
-    """Takes what the plain model takes, and returns a `Prediction`. `layers` has the name of each layer.
+    """Takes what the full model takes, and returns a `Prediction`. `layers` has the name of each layer.
 
     `audit` has the counts and the evidence so far, and says whether the full model has taken over. It may be None.
     """

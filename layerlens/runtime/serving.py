@@ -30,7 +30,7 @@ class Prediction(NamedTuple):
 
 
 class Serving(ABC):
-    """Takes what the plain model takes, and returns a `Prediction`. `layers` has the name of each layer."""
+    """Takes what the full model takes, and returns a `Prediction`. `layers` has the name of each layer."""
 
     description: Description | Card
     classes: tuple[str, ...]
