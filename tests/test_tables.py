@@ -47,7 +47,9 @@ def test_what_does_not_apply_is_left_out_and_the_rest_is_drawn(tmp_path, shape, 
     trace = ll.Trace.from_logits(**dict(zip(("logits", "labels"), synthetic_logits(*shape), strict=True)) | changes)
     analysis = ll.tables.analyze(saved := trace.save(tmp_path))
     assert present in analysis.tables
-    assert absent is None or analysis.left_out[absent] in " ".join(summarise(saved, analysis).split())
+    assert absent is None or analysis.left_out[absent].removeprefix("it ") in " ".join(
+        summarise(saved, analysis).split()
+    )
     assert ll.figures.regenerate(tmp_path, formats=["png"])[0].figures
 
 

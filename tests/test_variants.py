@@ -64,7 +64,6 @@ def test_a_budget_is_a_fraction_of_the_exact_model(samples):
     chosen, policy = certify_among([exact, variant], Goal("budget", 0.15, 0.95), None, 0)
     assert chosen == 1
     assert 0.13 < policy.expected_cost <= 0.15
-    assert passes_again(policy, exact, *answers(policy, variant), variant)
 
 
 @pytest.mark.parametrize("samples", [500, 1300])

@@ -34,6 +34,7 @@ from layerlens.trace.folder.derived import (
     unchanged,
 )
 from layerlens.trace.folder.latency import CERTIFIED
+from layerlens.trace.full_model import with_classifier
 
 # With no date in them, the same tables give the same files.
 FORMATS = {"png": {}, "pdf": {"CreationDate": None}, "svg": {"Date": None}}
@@ -139,7 +140,7 @@ def _draw(report: Report, folder: Path, formats: Sequence[str]) -> tuple[Drawn, 
     formats = [kind for kind in FORMATS if kind in formats or any(name.endswith(f".{kind}") for name in ours)]
     files: dict[str, bytes] = {}
     has_labels = any(len(trace.rows("test", labelled=True)) for trace in report.traces)
-    has_depth = any(len(trace.layers) > 1 for trace in report.traces)
+    has_depth = any(len((with_classifier(t) if isinstance(t, Trace) else t).layers) > 1 for t in report.traces)
     for name, sheet, frame in SHEETS.available(tables, drawn.missing, has_labels, has_depth):
         with styled():
             sheet.make(figure := Figure(), frame, tables)

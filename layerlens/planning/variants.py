@@ -44,9 +44,7 @@ def forecast_cost(exact: Trace, variant: Trace, goal: Goal, cost: str | None, se
     return forecast(Exam.of(goal, None, standard, division).goal, chooser, is_exact=variant is exact) * costs.plain
 
 
-def passes_again(
-    policy: Policy, trace: Trace, prediction: np.ndarray, layer: np.ndarray, variant: Trace | None = None
-) -> bool:
+def passes_again(policy: Policy, trace: Trace, prediction: np.ndarray, layer: np.ndarray) -> bool:
     """Whether these answers pass the test that certified `policy`.
 
     Parameters
@@ -57,8 +55,6 @@ def passes_again(
         The exact variant, whose labels or full model say what is right.
     prediction, layer : array of shape (`cal` samples,)
         Each sample's answer, and the layer that it left at.
-    variant : Trace, optional
-        The variant that the policy is for, if it is another. Only a budget needs it, for its costs.
     """
     trace, standard = as_judged(trace, policy.goal, policy.class_drop)
     if not np.shape(prediction) == np.shape(layer) == trace.rows("cal").shape:
@@ -67,11 +63,10 @@ def passes_again(
         return False
     division = divide(trace, standard, policy.seed)
     places, key = division.certifying.places, division.certifying.key
-    priced = trace if variant is None else as_judged(variant, policy.goal, policy.class_drop)[0]
     outcomes = Outcomes(
         taken=np.searchsorted(policy.layers, layer[places])[None],
         right=(prediction[places] == key.answers)[None],
-        prices=exit_costs(relative_to(trace, priced, policy.cost_unit), policy.layers),
+        prices=exit_costs(trace.costs_in(policy.cost_unit), policy.layers),
         key=key,
     )
     runs_to_the_end = policy.layers == (len(trace.layers) - 1,)

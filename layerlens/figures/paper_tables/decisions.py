@@ -67,8 +67,8 @@ def decision_depth(summary: pd.DataFrame, _: Tables) -> Printed:
 
 @paper_table("papers", "Stable but wrong", "decision_layers", "sbw")
 def stable_but_wrong(layers: pd.DataFrame, tables: Tables) -> Printed:
-    """The share of wrong predictions (SBW) among those that settle at each layer, and among those that never do.
-    A prediction settles at the first of three layers in a row that give it."""
+    """The share of wrong predictions (SBW) among those that settle at each layer, the first of three in a row that
+    give them, and among those that never do."""
     rows = _ending_in_never(layers)
     rows["samples"] = rows["count"]
     if "settled_wrong_low" in rows and "decision_summary" in tables:
