@@ -16,6 +16,11 @@ def require_choice(what: str, value: object, choices: Collection[str]) -> None:
         raise LayerlensError(f"Unknown {what} {value!r}. Choose from: {', '.join(choices)}.")
 
 
+def first_line(error: BaseException) -> str:
+    """For a message: the kind of another library's error, and the start of what it says."""
+    return f"{type(error).__name__}: {error}".splitlines()[0]
+
+
 def some(names: Iterable[str]) -> str:
     """For a message: all the names, or the first few and the last."""
     names = list(names)

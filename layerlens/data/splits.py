@@ -14,6 +14,8 @@ from layerlens.errors import LayerlensError
 from layerlens.progress import note
 from layerlens.trace.groups import share_of_units, units_of
 
+# Starts the id of a sample that was kept back from training, since a test set may use the same ids.
+RESERVE = "reserve/"
 TRAIN_SHARE = 0.7
 SELECT_SHARE = 0.15
 # Real data sets repeat a few training samples among their test samples. Many more are a mistake.

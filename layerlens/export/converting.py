@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from torch.export import Dim
 from torch.overrides import TorchFunctionMode
 
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, first_line
 from layerlens.export.graphs import BATCH, OPSET, Network, Shape
 from layerlens.heads.modules import ConvHead, Head, TokenHead
 from layerlens.models.entry import copied
@@ -104,8 +104,7 @@ def convert(parts: Parts, layers: Sequence[int]) -> Network:
     except Exception as error:  # Converting runs the user's code on stand-ins, which can raise anything.
         while error.__cause__:
             error = error.__cause__  # type: ignore[assignment]
-        cause = f"{type(error).__name__}: {error}".splitlines()[0]
-        raise LayerlensError(f"torch cannot convert the model to ONNX. It gave: {cause}") from error
+        raise LayerlensError(f"torch cannot convert the model to ONNX. It gave: {first_line(error)}") from error
     return _network(program.model_proto, layers)
 
 

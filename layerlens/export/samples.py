@@ -12,7 +12,7 @@ import pandas as pd
 from layerlens.analysis.parallel import spans
 from layerlens.data.loaders import Batch, Loader, as_batch
 from layerlens.data.source import Source
-from layerlens.data.splits import limited
+from layerlens.data.splits import RESERVE, limited
 from layerlens.engine import Feed
 from layerlens.errors import LayerlensError
 from layerlens.models.signature import Inputs, positional_names
@@ -21,7 +21,6 @@ from layerlens.runtime.onnx_model import as_feed
 from layerlens.runtime.parts import Parts
 from layerlens.trace import Trace
 
-RESERVE = "reserve/"
 # A batch, and its samples' places among the `cal` samples.
 Placed = tuple[np.ndarray, Feed]
 

@@ -20,7 +20,7 @@ from layerlens.export.forms import Form, calibration_trace, with_readings
 from layerlens.export.graphs import Network
 from layerlens.export.samples import Samples
 from layerlens.export.stages import cut
-from layerlens.files.access import write_bytes
+from layerlens.files.access import require_unused_name, write_bytes
 from layerlens.models.signature import Padding, TokenMask
 from layerlens.planning.audit import disagreement_bound
 from layerlens.planning.certify import certify, certify_among
@@ -122,8 +122,7 @@ def export(
 def _require_free(output: Path, overwrite: bool) -> None:
     if output.suffix.lower() != ".onnx":
         raise LayerlensError(f"The result is an ONNX file, so name it {output.with_suffix('.onnx')}.")
-    if output.exists() and not overwrite:
-        raise LayerlensError(f"{output} exists. Choose another name, or pass --overwrite to replace it.")
+    require_unused_name(output, overwrite)
 
 
 def _candidate_exits(parts: Parts, required: Sequence[int]) -> list[int]:

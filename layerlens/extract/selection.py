@@ -11,7 +11,7 @@ from layerlens.analysis.seeding import mix, sample_keys
 from layerlens.data.classes import relabel
 from layerlens.data.corruptions import Corruption
 from layerlens.data.source import Source
-from layerlens.data.splits import Splits, share_of, split, split_around, units_in
+from layerlens.data.splits import RESERVE, Splits, share_of, split, split_around, units_in
 from layerlens.errors import LayerlensError
 from layerlens.extract.labelling import Classes
 from layerlens.files.access import digest
@@ -60,8 +60,8 @@ class Selection:
         held_out, reserve = self.splits.held_out, self.splits.reserve
         if not reserve:
             return [held_out]
-        kept = None if reserve.kept is None else reserve.kept.rename("reserve/{}".format)
-        return [held_out, replace(reserve, ids="reserve/" + reserve.ids, kept=kept)]
+        kept = None if reserve.kept is None else reserve.kept.rename(lambda name: f"{RESERVE}{name}")
+        return [held_out, replace(reserve, ids=RESERVE + reserve.ids, kept=kept)]
 
     @property
     def ids(self) -> np.ndarray:

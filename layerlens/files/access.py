@@ -102,13 +102,17 @@ def write_parquet(table: pa.Table, path: Path) -> None:
     write_bytes(parquet_bytes(table), path)
 
 
+def require_unused_name(path: Path, overwrite: bool) -> None:
+    if path.exists() and not overwrite:
+        raise LayerlensError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
+
+
 def require_result_path(path: Path, overwrite: bool) -> None:
     if path.suffix.lower() in (".csv", ".tsv", ".txt", ".json", ".xlsx"):
         raise LayerlensError(
             f"The result is Parquet, so name it {path.with_suffix('.parquet')}. pandas can convert it."
         )
-    if path.exists() and not overwrite:
-        raise LayerlensError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
+    require_unused_name(path, overwrite)
 
 
 def write_result(frame: Any, path: Path, overwrite: bool) -> None:

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from layerlens import onednn
 from layerlens.devices import CPU
-from layerlens.errors import LayerlensError
+from layerlens.errors import LayerlensError, first_line
 from layerlens.models.cutting import Stage, cut
 from layerlens.models.entry import Entry, Tap, Visit, copied
 from layerlens.models.optimising import move, optimise
@@ -115,7 +115,7 @@ class StagedModel:
             # Another batch size than was traced, so that a graph which depends on it fails.
             stages = self._checked_stages(graph, copied(inputs, EXAMPLE_SAMPLES - 1))
         except Exception as error:  # Tracing runs the user's code on stand-ins, which can raise anything.
-            raise CannotCut(_first_line(error)) from error
+            raise CannotCut(first_line(error)) from error
         if (self.dtype, self.device) != (torch.float32, CPU):
             stages = self._build(graph, self.dtype, self.device)
         if self.signature.pads and not self._cuts and all(stage.pads for stage in stages[:-1]):
@@ -143,7 +143,7 @@ class StagedModel:
         except Exception as error:
             self.is_optimised = False
             stages = checked()
-            note(f"The model runs without layerlens's optimisations, which failed with {_first_line(error)}")
+            note(f"The model runs without layerlens's optimisations, which failed with {first_line(error)}")
             return stages
 
     def _build(self, graph: Graph, dtype: torch.dtype, device: torch.device) -> list[Stage]:
@@ -161,7 +161,3 @@ def _run(stages: Sequence[Stage], live: Inputs, visit: Visit) -> None:
     for position, stage in enumerate(stages):
         live = stage.body(*live)
         visit(position, stage.branch(*live))
-
-
-def _first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0]

@@ -25,6 +25,8 @@ from layerlens.trace.full_model import with_classifier
 FORMAT, VERSION = "layerlens-policy", 2
 # The tables that are about the run's policy alone.
 POLICY_TABLES = ("certified", "certified_exits", "certified_classes")
+# The tables that go stale when the run gets another policy.
+WITH_POLICY = (*POLICY_TABLES, "exits_by")
 COST_WORDS = {"seconds": "measured time", "MACs": "MACs", "layers": "layers", "imported": "the imported cost"}
 
 
@@ -260,7 +262,7 @@ def _discard_results(run: Path) -> None:
     origin = read_manifest(run)["id"]
     require_discardable_reports(run)
     discard(run / "figures")
-    publish(run / "tables", {}, outdated=[f"{name}.parquet" for name in (*POLICY_TABLES, "exits_by")])
+    publish(run / "tables", {}, outdated=[f"{name}.parquet" for name in WITH_POLICY])
     replace_latency(run, origin, {"policy": CERTIFIED})
 
 

@@ -11,7 +11,7 @@ import pandas as pd
 from jinja2 import Environment, FileSystemLoader
 
 from layerlens.errors import LayerlensError
-from layerlens.files.access import write_bytes, write_result
+from layerlens.files.access import require_unused_name, write_bytes, write_result
 from layerlens.report.text import grid
 from layerlens.trace import BaseTrace
 
@@ -58,8 +58,7 @@ def require_writable(path: Path, overwrite: bool) -> str:
     """Returns the suffix, which decides the format."""
     if path.suffix.lower() not in SUFFIXES:
         raise LayerlensError(f"Cannot tell the format of {path}. End its name in {', '.join(SUFFIXES)}.")
-    if path.exists() and not overwrite:
-        raise LayerlensError(f"{path} exists. Choose another name, or pass --overwrite to replace it.")
+    require_unused_name(path, overwrite)
     return path.suffix.lower()
 
 

@@ -14,7 +14,7 @@ import pyarrow as pa
 from layerlens.analysis.calibrators import CALIBRATORS
 from layerlens.errors import LayerlensError, NotApplicable, require_choice
 from layerlens.files.access import parquet_bytes, read_parquet
-from layerlens.planning.policy import POLICY_TABLES, Policy
+from layerlens.planning.policy import POLICY_TABLES, WITH_POLICY, Policy
 from layerlens.tables.breakdown import breakdown
 from layerlens.tables.comparison import COMPARISONS
 from layerlens.tables.exit_outcomes import exits_by
@@ -24,9 +24,6 @@ from layerlens.trace.folder.derived import COMPARISON, Origin, our_files, publis
 from layerlens.trace.folder.latency import CERTIFIED
 from layerlens.trace.folder.manifest import MANIFEST
 from layerlens.trace.predictors import TRANSFORMS
-
-# The tables that go stale when the run gets another policy.
-WITH_POLICY = (*POLICY_TABLES, "exits_by")
 
 
 @dataclass(frozen=True)
